@@ -22,15 +22,20 @@ def warn(message: str) -> None:
 
 
 @contextmanager
-def progress(title: str, total: float | None) -> Iterator[Callable[[float, str], None]]:
-    """Yield `update(done, detail)`: a bar in a terminal, and an occasional line in a log."""
+def progress(
+    title: str, total: float | None, least_gain: float = 0
+) -> Iterator[Callable[[float, str], None]]:
+    """Yield `update(done, detail)`: a bar in a terminal, and an occasional line in a log.
+
+    Between two lines, `done` grows by at least `least_gain`.
+    """
     if not sys.stderr.isatty():
-        last = time.monotonic()
+        last, last_done = time.monotonic(), 0.0
 
         def log(done: float, detail: str) -> None:
-            nonlocal last
-            if time.monotonic() - last >= SECONDS_BETWEEN_LINES:
-                last = time.monotonic()
+            nonlocal last, last_done
+            if time.monotonic() - last >= SECONDS_BETWEEN_LINES and done >= last_done + least_gain:
+                last, last_done = time.monotonic(), done
                 note(f"{title}: {done / total:.0%}, {detail}" if total else f"{title}: {detail}")
 
         yield log

@@ -26,6 +26,11 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+def how_to_install(extra: str) -> str:
+    """With -e, since a plain install would swap the checkout in .venv for a copy of it."""
+    return f'In the project\'s folder, run: pip install -e ".[{extra}]"'
+
+
 def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional library, or say which extra brings it."""
     try:
@@ -33,5 +38,5 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
     except ModuleNotFoundError as error:
         raise CompanionError(
             f"{purpose} needs `{error.name}`, which comes with the `{extra}` extra. "
-            f'In the project\'s folder, run: pip install ".[{extra}]"'
+            f"{how_to_install(extra)}"
         ) from error

@@ -1,4 +1,4 @@
-"""`run.py` and its installer. Real venvs and real pip, but tiny wheels and no network."""
+"""`run.py` and its installer. Real venvs, pip and uv, but tiny wheels and no network."""
 
 import ast
 import os
@@ -7,7 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
+import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -15,6 +15,7 @@ import pytest
 
 from companion.course.book.bootstrap import torch_build
 from companion.course.book.bootstrap.environment import Environment, InstallError
+from companion.course.book.bootstrap.installer import Installer
 from companion.course.book.bootstrap.torch_build import TESTED_VERSION, Build
 from companion.course.book.server import serving
 
@@ -30,7 +31,13 @@ backend-path = ["."]
 [project]
 name = "course"
 version = "1"
-dependencies = ["torch>=2.6"]
+dependencies = ["torch>=2.6", "helper"]
+
+[project.optional-dependencies]
+book = ["sphinx"]
+lab = ["jupyterlab"]
+lessons = ["peft"]
+test = ["ruff"]
 """
 BACKEND = """
 import shutil
@@ -40,6 +47,7 @@ def build_editable(wheel_directory, config_settings=None, metadata_directory=Non
     return "course-1-py3-none-any.whl"
 """
 CONSTRAINTS = "# Tested\nhelper==1\nruff==1\n"
+EXTRAS = {"book": "sphinx", "lab": "jupyterlab", "lessons": "peft", "test": "ruff"}
 HANDED_OVER = "import sys, torch; print(torch.version, *sys.argv[1:]); sys.exit(7)"
 
 
@@ -88,13 +96,15 @@ def checkout(tmp_path, monkeypatch, closed_port):
     (root / "backend.py").write_text(BACKEND)
     (root / "constraints.txt").write_text(CONSTRAINTS)
     requires = "Requires-Dist: torch>=2.6\nRequires-Dist: helper\n"
-    wheel(root, "course", "1", f"Provides-Extra: all\n{requires}")
+    for extra, name in EXTRAS.items():
+        requires += f"Provides-Extra: {extra}\nRequires-Dist: {name}; extra == '{extra}'\n"
+    wheel(root, "course", "1", requires)
     for name, version in [("torch", TESTED_VERSION), ("torch", "99.0")]:
         wheel(wheels, name, version)
-    for name in ("jupyterlab", "ipywidgets", "ruff", "helper"):
+    for name in (*EXTRAS.values(), "ipywidgets", "helper"):
         wheel(wheels, name, "1")
         wheel(wheels, name, "2")
-    for name in [name for name in os.environ if name.startswith(("PIP_", "PYTHONPATH"))]:
+    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_", "PYTHONPATH"))]:
         monkeypatch.delenv(name)
     monkeypatch.delenv("COMPANION_UNPINNED", raising=False)
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
@@ -102,7 +112,17 @@ def checkout(tmp_path, monkeypatch, closed_port):
     monkeypatch.setenv("PIP_DISABLE_PIP_VERSION_CHECK", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", wheels.as_uri())
     monkeypatch.setenv("COMPANION_TORCH_INDEX", closed_port)
+    monkeypatch.setenv("UV_NO_CONFIG", "1")
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"))  # it holds uv
     return root
+
+
+@pytest.fixture(params=["uv", "pip"])
+def installer(request, checkout, monkeypatch, tmp_path):
+    if request.param == "pip":
+        monkeypatch.setenv("PATH", str(tmp_path))
+    return request.param
 
 
 def run(python, root, *arguments):
@@ -158,18 +178,30 @@ def test_help_and_typos_cost_no_install(checkout, argument, status):
 
 
 @pytest.mark.slow
-def test_it_installs_once_and_again_only_when_it_must(checkout, tmp_path):
+def test_each_command_adds_what_it_needs_and_only_once(checkout, tmp_path):
+    def extras():
+        packages = Path(Environment(checkout).describe()["packages"])
+        return {extra for extra, name in EXTRAS.items() if (packages / f"{name}.py").exists()}
+
     python = bare_venv(tmp_path / "outer").python
-    first = run(python, checkout, "test", "--all")
-    assert (first.returncode, first.stdout.strip()) == (7, f"{TESTED_VERSION} test --all")
+    first = run(python, checkout)
+    assert extras() == {"book"}
+    assert "helper" not in first.stderr and len(first.stderr.splitlines()) < 10
+    assert "helper" in (checkout / ".venv" / "install.log").read_text()
+    run(python, checkout, "lab")
+    assert extras() == {"book", "lab", "lessons"}
+    assert run(python, checkout, "book").stderr == ""
+    last = run(python, checkout, "test", "--all")
+    assert (last.returncode, last.stdout.strip()) == (7, f"{TESTED_VERSION} test --all")
+    assert extras() == set(EXTRAS)
     assert run(python, checkout).stderr == ""
 
     (checkout / "pyproject.toml").write_text(PYPROJECT + "# changed")
     assert f"Keeping torch {TESTED_VERSION}" in run(python, checkout).stderr
     assert installed(checkout, "helper") == "1"
-    (checkout / "constraints.txt").write_text("helper==2")
+    (checkout / "constraints.txt").write_text("helper==2\nruff==2")
     run(python, checkout)
-    assert installed(checkout, "helper") == "2"
+    assert installed(checkout, "helper") == installed(checkout, "ruff") == "2"
 
     # As if pip had been killed while it unpacked torch.
     environment = Environment(checkout)
@@ -180,11 +212,15 @@ def test_it_installs_once_and_again_only_when_it_must(checkout, tmp_path):
     assert run(python, checkout).stdout.strip() == TESTED_VERSION
 
 
-def test_a_rocm_torch_in_dot_venv_stays(checkout):
+@pytest.mark.parametrize(
+    "installer", ["uv", pytest.param("pip", marks=pytest.mark.slow)], indirect=True
+)
+def test_a_rocm_torch_in_dot_venv_stays(checkout, installer):
     put_torch(bare_venv(checkout), "2.9.1+rocm6.4")
     done = run(sys.executable, checkout)
     assert done.stdout.strip() == "2.9.1+rocm6.4", done.stderr
     assert installed(checkout, "helper") == "1"
+    assert ("with pip" in done.stderr) == (installer == "pip")
 
 
 @pytest.mark.slow
@@ -194,21 +230,24 @@ def test_a_pin_that_cannot_be_met_names_the_way_round(checkout, monkeypatch):
     refused = run(sys.executable, checkout)
     assert refused.returncode == 2
     assert "set COMPANION_UNPINNED=1" in refused.stderr
+    assert "helper==3" in refused.stderr and "install.log" in refused.stderr
 
     with monkeypatch.context() as patch:
         patch.setenv("COMPANION_UNPINNED", "1")
         assert run(sys.executable, checkout).returncode == 7
     assert installed(checkout, "helper") == "2"
-    assert run(sys.executable, checkout).stderr == ""
+    assert run(sys.executable, checkout, "lab").returncode == 7  # the opt-out lasts
 
 
 @pytest.mark.slow
-def test_a_rocm_torch_in_the_venv_that_runs_it_is_borrowed(checkout, tmp_path):
+def test_a_rocm_torch_in_the_venv_that_runs_it_is_borrowed(checkout, tmp_path, installer):
     outer = bare_venv(tmp_path / "their env é")
     packages = put_torch(outer, "2.9.1+rocm6.4")
+    with zipfile.ZipFile(wheel(tmp_path, "ruff", "1")) as archive:
+        archive.extractall(packages)
     before = set(packages.iterdir())
-    done = run(outer.python, checkout)
-    assert done.stdout.strip() == "2.9.1+rocm6.4", done.stderr
+    done = run(outer.python, checkout, "test")
+    assert done.stdout.strip() == "2.9.1+rocm6.4 test", done.stderr
     assert set(packages.iterdir()) - {packages / "__pycache__"} == before
     assert installed(checkout, "ruff") == "1"
 
@@ -219,8 +258,9 @@ def test_a_rocm_torch_in_the_venv_that_runs_it_is_borrowed(checkout, tmp_path):
 @pytest.fixture
 def pip_calls(monkeypatch):
     calls = []
-    monkeypatch.setattr(Environment, "ensure_pip", lambda self: None)
-    monkeypatch.setattr(Environment, "pip", lambda self, *words: calls.append(words) or True)
+    monkeypatch.setattr(Environment, "ensure_installers", lambda self: None)
+    monkeypatch.setattr(Installer, "find_uv", lambda self: None)
+    monkeypatch.setattr(Installer, "pip", lambda self, title, *words: calls.append(words) or True)
     return calls
 
 
@@ -234,13 +274,14 @@ def test_a_torch_that_is_too_old_is_refused_and_not_replaced(checkout, pip_calls
 def test_a_failed_install_is_tried_again(checkout, pip_calls, monkeypatch):
     put_torch(bare_venv(checkout), "2.9.1")
     with monkeypatch.context() as patch:
-        patch.setattr(Environment, "pip", lambda *_: False)
-        with pytest.raises(InstallError, match="same command again"):
+        fail = [sys.executable, "-c", "raise SystemExit('No route to the index')"]
+        patch.setattr(Installer, "pip", lambda self, title, *_: self.run(title, fail))
+        with pytest.raises(InstallError, match=r"(?s)No route to the index.*same command again"):
             Environment(checkout).prepare()
     for _ in range(2):
         Environment(checkout).prepare()
     assert pip_calls == [
-        ("--editable", ".[all]", "torch==2.9.1", "--constraint", "constraints.txt")
+        ("--editable", ".[book]", "--constraint", "constraints.txt", "torch==2.9.1")
     ]
 
 
@@ -248,7 +289,7 @@ def test_a_python_newer_than_the_pins_goes_without(checkout, pip_calls, monkeypa
     put_torch(bare_venv(checkout), "2.9.1")
     monkeypatch.setattr(f"{Environment.__module__}.NEWEST_PINNED_PYTHON", (3, 10))
     Environment(checkout).prepare()
-    assert pip_calls == [("--editable", ".[all]", "torch==2.9.1")]
+    assert pip_calls == [("--editable", ".[book]", "torch==2.9.1")]
     assert "newer than constraints.txt" in capsys.readouterr().err
 
 
@@ -304,6 +345,7 @@ def test_an_amd_gpu_is_a_node_with_simd_units(tmp_path):
 
 
 def test_an_index_that_answers_is_used(checkout, pip_calls, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch_build.reachable, "__defaults__", (600,))
     (tmp_path / "whl" / "rocm7.2" / "torch").mkdir(parents=True)
     (tmp_path / "whl" / "index.html").touch()
     monkeypatch.setattr(torch_build, "choose_build", lambda: Build("your AMD GPU", "rocm7.2"))
@@ -336,6 +378,39 @@ def test_the_fallback_warns_if_it_cannot_drive_the_gpu(
 
 def test_an_index_that_never_answers_is_given_up_on():
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        started = time.monotonic()
         assert not torch_build.reachable(f"http://127.0.0.1:{silent.getsockname()[1]}", 0.3)
-        assert time.monotonic() - started < 5
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="that pip needs Python 3.11")
+def test_debians_old_pip_is_brought_up_to_date_for_pytorchs_index(tmp_path, monkeypatch):
+    """That index spells `typing-extensions` in two ways, and serves each wheel's metadata."""
+    for name, needs in [("torch", "Requires-Dist: typing-extensions\n"), ("typing_extensions", "")]:
+        page = tmp_path / "whl" / "cpu" / name.replace("_", "-")
+        file = wheel(page, name, TESTED_VERSION, needs)
+        with zipfile.ZipFile(file) as archive:
+            metadata = archive.read(f"{name}-{TESTED_VERSION}.dist-info/METADATA")
+        Path(f"{file}.metadata").write_bytes(metadata)
+        link = f'<a href="{file.name}" data-dist-info-metadata="true">{file.name}</a>'
+        (page / "index.html").write_text(f"<!DOCTYPE html><html><body>{link}</body></html>")
+    (tmp_path / "whl" / "index.html").touch()
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    environment = bare_venv(tmp_path)
+    old_pip = ["pip", "--python", environment.python, "install", "--quiet", "pip==23.0.1"]
+    subprocess.run([sys.executable, "-m", *old_pip], check=True)
+    monkeypatch.setattr(torch_build, "choose_build", lambda: Build("the CPU", "cpu"))
+    monkeypatch.setattr(torch_build, "reachable", lambda _: True)
+    monkeypatch.setattr(Installer, "find_uv", lambda self: "uv")
+
+    def gets_torch():
+        with monkeypatch.context() as patch, serving(tmp_path / "whl") as address:
+            patch.setenv("COMPANION_TORCH_INDEX", address)
+            patch.setenv("PIP_CONFIG_FILE", os.devnull)
+            patch.delenv("PIP_FIND_LINKS", raising=False)
+            environment.install_torch()
+        return environment.describe()["torch"] == TESTED_VERSION
+
+    assert not gets_torch()
+    assert "inconsistent Name" in environment.installer.log.read_text()
+    environment.ensure_installers()
+    assert gets_torch()

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from companion.console import note, warn
-from companion.errors import CompanionError, first_line
+from companion.errors import CompanionError, first_line, how_to_install
 from companion.jsonl import read_records
 from companion.launch.delivery import Delivery
 from companion.launch.processes import apart, child_environment
@@ -24,6 +24,8 @@ from companion.run import RunFolder
 
 SECONDS_TO_FINISH = 60  # for all the trackers together, once the training is over
 SECONDS_IN_SILENCE = 5
+# SwanLab asks for an older protobuf than SentencePiece needs, and works with the newer one.
+INSTALL_SWANLAB = "Run: pip install swanlab, and then: pip install --upgrade protobuf"
 
 
 def check_trackers(recipe: Recipe) -> None:
@@ -31,10 +33,8 @@ def check_trackers(recipe: Recipe) -> None:
     for name in recipe.report_to or []:
         spec = importlib.util.find_spec(name)
         if spec is None or spec.origin is None:  # no origin: a folder of logs with that name
-            raise CompanionError(
-                f"report_to={name} needs `{name}`, which comes with the `trackers` extra. "
-                'In the project\'s folder, run: pip install ".[trackers]"'
-            )
+            cure = INSTALL_SWANLAB if name == "swanlab" else how_to_install("trackers")
+            raise CompanionError(f"report_to={name} needs `{name}`, which is not installed. {cure}")
 
 
 @contextmanager

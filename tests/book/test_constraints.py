@@ -43,3 +43,9 @@ def test_pins_follow_extras_and_markers_and_stop_at_torch(tmp_path, monkeypatch)
         'toy-new==2; python_full_version != "3.14.1" and python_full_version >= "3.11.5"',
         "toy-old==2",
     ]
+
+
+def test_the_pinned_protobuf_loads_sentencepieces_own_classes():
+    from sentencepiece import sentencepiece_model_pb2
+
+    assert sentencepiece_model_pb2.ModelProto(pieces=[{"piece": "a"}]).pieces[0].piece == "a"

@@ -156,7 +156,7 @@ def test_a_missing_library_names_its_extra(cli, tmp_path, monkeypatch, module, e
     monkeypatch.setitem(sys.modules, module, None)
     outcome = cli("tokenizer", "train", *arguments, "--vocab-size", 300, "--out", tmp_path)
     assert outcome.code == 2
-    assert f'pip install ".[{extra}]"' in outcome.err
+    assert f'pip install -e ".[{extra}]"' in outcome.err
 
 
 def test_text_goes_in_and_out_as_utf8_under_an_ascii_locale(model_folder):

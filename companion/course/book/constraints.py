@@ -13,7 +13,6 @@ HEADING = """\
 # To refresh this file, see "Tested versions" in book/install.md."""
 # Builds of torch disagree on these. What only torch needs, such as sympy, is never reached.
 LEFT_OUT = {"torch", "triton", "setuptools"}
-LEFT_OUT |= {"pyroaring"}  # swanlab asks for another version of it from Python 3.14 on
 PYTHONS = [f"3.{minor}.{patch}" for minor in range(11, 30) for patch in range(30)]
 
 

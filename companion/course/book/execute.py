@@ -55,7 +55,7 @@ def execute(notebook: NotebookNode, folder: Path) -> str | None:
         own_kernel(),
         client.setup_kernel(cwd=str(folder), stdout=log, stderr=log),
         _leaving_nothing_behind(client),
-        progress("Lesson", len(notebook.cells)) as update,
+        progress("Lesson", len(notebook.cells), least_gain=0.25) as update,
     ):
         return _run_cells(client, update)
 

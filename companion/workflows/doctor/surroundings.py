@@ -22,7 +22,7 @@ def judge_deepspeed(seconds: float) -> Finding:
         return Finding("deepspeed", "skipped", message, "backend=fsdp also shards a model.")
     if not importlib.util.find_spec("deepspeed"):
         cure = "Only backend=deepspeed needs it. In the project's folder:"
-        install = ['python -m pip install ".[deepspeed]"']
+        install = ['python -m pip install -e ".[deepspeed]"']
         return Finding("deepspeed", "skipped", "DeepSpeed is not installed.", cure, install)
 
     outcome = probe("deepspeed", seconds=seconds)

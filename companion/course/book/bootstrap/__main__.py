@@ -11,11 +11,11 @@ from .environment import Environment, InstallError
 
 
 def main() -> int:
-    reader_parser("python run.py")[0].parse_args()  # a typo should not cost an install
+    arguments = reader_parser("python run.py")[0].parse_args()  # a typo should not cost an install
     root = Path(__file__).resolve().parents[4]
     environment = Environment(root)
     try:
-        environment.prepare()
+        environment.prepare(arguments.command)
     except InstallError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2

@@ -13,9 +13,19 @@ from pathlib import Path
 from typing import Any
 
 from . import torch_build
+from .installer import GOOD_PIP, Installer
 
+# For each command of run.py: what to call its install, and the extras that it needs.
+NEEDS = {
+    None: ("the opening lesson and the book", {"book"}),
+    "lab": ("JupyterLab and the lessons' libraries", {"lab", "lessons"}),
+    "book": ("the book and the lessons' libraries", {"book", "lessons"}),
+    "test": ("the lessons' libraries and the test tools", {"book", "lab", "lessons", "test"}),
+}
 # These keep files outside site-packages, so a copy in a borrowed environment would not work.
-NEVER_BORROWED = ("jupyterlab", "ipywidgets", "ruff")
+NEVER_BORROWED = {"lab": ["jupyterlab", "ipywidgets"], "test": ["ruff"]}
+# Python reads such files in order of name, and this one has to come last.
+BORROWED = "zz-borrowed-torch.pth"
 CONSTRAINTS, UNPINNED = "constraints.txt", "COMPANION_UNPINNED"
 NEWEST_PINNED_PYTHON = (3, 14)  # for a later one, pip would have to compile NumPy and SciPy
 
@@ -39,49 +49,75 @@ class Environment:
         self.folder = root / ".venv"
         self.python = self.folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
         self.stamp = self.folder / "course-installed"
+        self.installer = Installer(root, self.python, self.folder / "install.log")
         self.pinned = os.environ.get(UNPINNED, "") in ("", "0")
 
-    def prepare(self) -> None:
-        wanted = self.fingerprint()
-        found = self.describe()
-        if found and found["torch"] and self.stamp.is_file() and self.stamp.read_bytes() == wanted:
-            return
+    def prepare(self, command: str | None = None) -> None:
+        """Install what this command needs. What earlier ones installed is kept up to date too."""
+        what, extras = NEEDS[command]
+        fingerprint, found, before = self.fingerprint(), self.describe(), self.read_stamp()
+        if found and before.get("fingerprint") == fingerprint:
+            if found["torch"] and extras <= set(before["extras"]):
+                return
+            self.pinned = self.pinned and before["pinned"]  # an opt-out lasts
+        extras = extras | set(before.get("extras", []))
 
         self.stamp.unlink(missing_ok=True)
         found = found or self.create()
         if tuple(found["python"]) < (3, 11):
             raise InstallError(f"{self.folder} holds a Python before 3.11. Delete it and rerun.")
         if self.pinned and tuple(found["python"]) > NEWEST_PINNED_PYTHON:
-            say(f"This Python is newer than {CONSTRAINTS}, so pip chooses the versions, untested.")
+            say(f"This Python is newer than {CONSTRAINTS}, so it gets newer versions, untested.")
             self.pinned = False
+        self.installer.log.unlink(missing_ok=True)
         forget_half_installed(Path(found["packages"]))
-        self.ensure_pip()
+        self.ensure_installers()
         torch = self.ensure_torch()
-        say("Installing the course and its tools. The first time takes a few minutes.")
-        # Naming torch's exact version leaves pip no way to replace it.
-        self.install("the course", "--editable", ".[all]", f"torch=={torch}")
-        self.stamp.write_bytes(wanted)
+        self.install_course(what, sorted(extras), torch, Path(found["packages"]))
+        stamp = {"fingerprint": fingerprint, "extras": sorted(extras), "pinned": self.pinned}
+        self.stamp.write_text(json.dumps(stamp), encoding="ascii")
 
-    def fingerprint(self) -> bytes:
-        """Changes when .venv has to. It leaves out `pinned`, so that an opt-out lasts."""
+    def read_stamp(self) -> dict[str, Any]:
+        """What the last whole install put into .venv."""
+        try:
+            return json.loads(self.stamp.read_bytes())
+        except (OSError, ValueError):
+            return {}
+
+    def fingerprint(self) -> str:
+        """Changes when .venv has to."""
         try:
             files = [(self.root / name).read_bytes() for name in ("pyproject.toml", CONSTRAINTS)]
         except FileNotFoundError as error:
             raise InstallError(f"{error.filename} is missing. Get the course again.") from error
         # The path counts too: an editable install does not follow a folder that is moved.
-        return hashlib.sha256(b"".join([*files, os.fsencode(self.root)])).hexdigest().encode()
+        return hashlib.sha256(b"".join([*files, os.fsencode(self.root)])).hexdigest()
 
-    def install(self, what: str, *packages: str) -> None:
-        if self.pip(*packages, *(["--constraint", CONSTRAINTS] if self.pinned else [])):
+    def pins(self) -> list[str]:
+        return ["--constraint", CONSTRAINTS] if self.pinned else []
+
+    def install_course(self, what: str, extras: list[str], torch: str, packages: Path) -> None:
+        course = ["--editable", f".[{','.join(extras)}]", *self.pins()]
+        if self.installer.uv(f"Installing {what}", *course):
+            return
+        # pip takes a borrowed package for an installed one.
+        own = [name for extra in extras for name in NEVER_BORROWED.get(extra, [])]
+        if own and (packages / BORROWED).exists():
+            self.pip_or_fail(", ".join(own), "--ignore-installed", *own, *self.pins())
+        # Naming torch's exact version leaves pip no way to replace it.
+        self.pip_or_fail(what, *course, f"torch=={torch}")
+
+    def pip_or_fail(self, what: str, *arguments: str) -> None:
+        if self.installer.pip(f"Installing {what}, with pip", *arguments):
             return
         message = (
-            f"pip could not install {what}; its reason is above. If that is the network, "
+            f"Could not install {what}. {self.installer.quotation()}If the cause is the network, "
             "run the same command again, or name a mirror in PIP_INDEX_URL."
         )
         if self.pinned:
             message += (
                 f" If a version in {CONSTRAINTS} does not suit this Python, system or torch, "
-                f"set {UNPINNED}=1 to let pip choose."
+                f"set {UNPINNED}=1 to let the installer choose."
             )
         raise InstallError(message)
 
@@ -96,7 +132,7 @@ class Environment:
         return json.loads(answer.stdout.splitlines()[-1])
 
     def create(self) -> dict[str, Any]:
-        say(f"Making {self.folder}")
+        say(f"Making {self.folder}. The installers' own output goes to install.log there.")
         # A link to a Python that is gone would survive `venv`. The packages stay.
         for link in self.python.parent.glob("python*"):
             if link.is_symlink():
@@ -106,14 +142,21 @@ class Environment:
             return found
         raise InstallError(f"Could not make {self.folder}. Check that you may write there.")
 
-    def ensure_pip(self) -> None:
-        for command in (["pip", "--version"], ["ensurepip", "--default-pip"]):
-            if subprocess.run([self.python, "-m", *command], capture_output=True).returncode == 0:
-                return
-        raise InstallError(
-            "This Python cannot put pip into a virtual environment. On Debian and Ubuntu, run "
-            f"`sudo apt install python3.{sys.version_info[1]}-venv`, then the same command again."
-        )
+    def ensure_installers(self) -> None:
+        """pip is needed. Without its update or uv the install may still work, so it goes on."""
+        has_pip = subprocess.run([self.python, "-m", "pip", "--version"], capture_output=True)
+        add_pip = [str(self.python), "-m", "ensurepip", "--default-pip"]
+        if has_pip.returncode and not self.installer.run("Adding pip", add_pip):
+            raise InstallError(
+                "This Python cannot put pip into a virtual environment. On Debian and Ubuntu, run "
+                f"`sudo apt install python3.{sys.version_info[1]}-venv`, then the same command "
+                "again."
+            )
+        self.installer.pip("Checking that pip is recent", GOOD_PIP)
+        if not self.installer.find_uv():
+            self.installer.pip(
+                "Adding uv, a faster installer", "--only-binary=uv", "uv", *self.pins()
+            )
 
     def ensure_torch(self) -> str:
         """Keep the torch in .venv, or else borrow this Python's, or else install one."""
@@ -140,8 +183,9 @@ class Environment:
         if version := (self.describe() or {}).get("torch"):
             return version
         raise InstallError(
-            f"{self.folder} still has no torch. Install one with `{self.python} -m pip`, as "
-            "https://pytorch.org/get-started/locally/ says, then run the same command again."
+            f"Could not install torch. {self.installer.quotation()}Install it with "
+            f"`{self.python} -m pip`, as https://pytorch.org/get-started/locally/ says, then run "
+            "the same command again."
         )
 
     def oldest_torch(self) -> str:
@@ -154,14 +198,12 @@ class Environment:
 
         `--system-site-packages` would miss them when this Python is itself in a venv.
         """
-        self.install("JupyterLab", *NEVER_BORROWED)
         homes = [path for path in sys.path if Path(path).name in ("site-packages", "dist-packages")]
         lines = [
             f"import site; site.addsitedir({home!a})\n"
             for home in dict.fromkeys([*homes, str(torch_home)])
         ]
-        # Python reads these files in order of name, and this one has to come last.
-        (packages / "zz-borrowed-torch.pth").write_text("".join(lines), encoding="ascii")
+        (packages / BORROWED).write_text("".join(lines), encoding="ascii")
 
     def install_torch(self) -> None:
         build = torch_build.choose_build()
@@ -180,18 +222,15 @@ class Environment:
                         "this again where that address can be reached, or with a mirror of it "
                         "named in COMPANION_TORCH_INDEX."
                     )
-        say(f"Installing torch for {build.hardware}." if source else "Installing torch.")
-        if not self.pip(tested, *source):
-            say(f"Could not install {tested}, which may predate this Python. Trying the newest.")
-            self.pip(f"torch>={self.oldest_torch()}", *source)
-
-    def pip(self, *arguments: str) -> bool:
-        command = [str(self.python), "-m", "pip", "install", "--disable-pip-version-check"]
-        return subprocess.call([*command, *arguments], cwd=self.root, stdout=sys.stderr) == 0
+        title = f"Installing torch for {build.hardware}" if source else "Installing torch"
+        # With pip, since a reader's own settings for uv could outrank this index.
+        if not self.installer.pip(title, tested, *source):
+            title = f"Trying the newest torch, since {tested} may predate this Python"
+            self.installer.pip(title, f"torch>={self.oldest_torch()}", *source)
 
 
 def forget_half_installed(packages: Path) -> None:
-    """pip writes INSTALLER after a package's files, yet trusts a package that lacks it."""
+    """An installer writes INSTALLER after a package's files, yet trusts a package that lacks it."""
     for record in packages.glob("*.dist-info"):
         if not (record / "INSTALLER").exists():
             shutil.rmtree(record)
