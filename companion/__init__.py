@@ -2,5 +2,8 @@
 
 from companion.errors import CompanionError
 from companion.launch import Run, launch
+from companion.startup import share_the_cores
 
 __all__ = ["CompanionError", "Run", "launch"]
+
+share_the_cores()

@@ -25,6 +25,7 @@ from companion.cli import (
 )
 from companion.console import note
 from companion.errors import CompanionError, TrainingFailed
+from companion.startup import clean_exit
 
 app = typer.Typer(
     help="Train, run and measure the Llama of the course Build a Llama.",
@@ -69,3 +70,9 @@ def main() -> None:
     except OSError as error:  # no permission, no space, a file in the place of a folder
         note(f"Error: {error}")
         sys.exit(2)
+
+
+def program() -> None:
+    """`main`, as the whole of a process."""
+    with clean_exit():
+        main()

@@ -34,14 +34,12 @@ def apart() -> dict[str, Any]:
 
 def start_detached(command: list[str], log: Path) -> int:
     """Start a process that is not our child: on Windows a kernel ends those when it restarts."""
-    # PyTorch's idle threads spin for milliseconds, which would starve the notebook beside them.
-    polite = {"GOMP_SPINCOUNT": "2000"}
     with log.open("wb") as output:
         pid = subprocess.check_output(
             [sys.executable, "-c", GO_BETWEEN, *command],
             stdin=subprocess.DEVNULL,
             stderr=output,
-            env=polite | child_environment(),
+            env=child_environment(),
             **apart(),
         )
     return int(pid)

@@ -4,7 +4,7 @@ import os
 import sys
 
 from companion.run import RunFolder
-from companion.startup import import_torch
+from companion.startup import clean_exit, import_torch
 from companion.train.lifeline import die_with, stop_on_signals
 
 
@@ -22,4 +22,5 @@ def main(folder: str, devices: str, parent: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with clean_exit():
+        main(*sys.argv[1:])

@@ -1,4 +1,4 @@
-# Setup: does nothing where the course is installed. Elsewhere, as on Colab, it installs it.
+# Setup: loads the course. Where it is missing, as on Colab, this installs it first.
 import importlib.metadata
 import importlib.util
 import subprocess
@@ -18,3 +18,6 @@ if importlib.util.find_spec("companion") is None:
     if (pip := subprocess.run(command, capture_output=True, text=True)).returncode:
         raise SystemExit(f"pip could not install the course:\n{pip.stderr}")
     importlib.invalidate_caches()
+
+# Before PyTorch is imported, this tells its threads to share the cores with other programs.
+import companion  # noqa: E402, F401

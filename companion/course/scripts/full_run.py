@@ -27,10 +27,10 @@ STOPPED = 130  # the exit status of a command that was asked to stop
 # The `companion` command, made to end if the chain is killed: an orphan would keep the GPUs.
 COMPANION = """
 import sys
-from companion.cli import main
+from companion.cli import program
 from companion.train.lifeline import die_with
 die_with(int(sys.argv.pop(1)))
-main()
+program()
 """
 
 

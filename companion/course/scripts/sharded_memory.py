@@ -17,12 +17,15 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.nn import Parameter
 
 from companion.course.scripts.unsharded import join
 from companion.data.batches import Row
 from companion.data.stories import story
 from companion.model import Llama, LlamaConfig
 from companion.recipe import load_recipe
+from companion.startup import clean_exit
 from companion.train.backends import Single, make_backend
 from companion.train.backends.ddp import leave_group
 from companion.train.objectives import NextToken
@@ -88,11 +91,12 @@ def every_block() -> dict[int, int]:
     """The blocks behind every tensor that some Python object refers to, and behind its gradient.
 
     Other tensors are on their way out: gloo's threads free what they sent in their own time, so
-    to count those would give a different figure now and then.
+    to count those would give a different figure now and then. And some kinds, such as the
+    compiler's fake tensors, have no memory at all.
     """
     gc.collect()
     referred_to = gc.get_referents(*gc.get_objects())
-    tensors = [thing for thing in referred_to if issubclass(type(thing), Tensor)]
+    tensors = [thing for thing in referred_to if type(thing) in (Tensor, Parameter, DTensor)]
     return blocks([*tensors, *(tensor.grad for tensor in tensors if tensor.is_leaf)])
 
 
@@ -146,4 +150,5 @@ def main(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    with clean_exit():
+        main(sys.argv[1:])

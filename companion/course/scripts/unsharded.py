@@ -18,6 +18,7 @@ from companion.data.batches import IGNORE
 from companion.device import pick_devices
 from companion.errors import CompanionError
 from companion.model import Llama, LlamaConfig
+from companion.startup import clean_exit
 from companion.train.backends.ddp import leave_group
 
 ROWS, TOKENS = 8, 24
@@ -110,6 +111,7 @@ def join() -> torch.device:
     return device
 
 
+@clean_exit()
 def main(step: Step, parser: argparse.ArgumentParser) -> None:
     """Exit with 0 if every gradient is right, 1 if one is wrong, and 2 if the split is refused."""
     options = parser.parse_args()

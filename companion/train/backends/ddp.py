@@ -1,7 +1,6 @@
 """Several processes, each with a whole copy of the model."""
 
 import gc
-import time
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 
@@ -34,14 +33,14 @@ def join_group(device: torch.device, dtype: torch.dtype) -> None:
 
 
 def leave_group() -> None:
-    """Call it after the last exchange with the other ranks, and before the process exits."""
+    """Call it after the last exchange with the other ranks.
+
+    Libraries keep hold of the group, so gloo's threads outlive this: see `clean_exit`.
+    """
     # Dropped wrappers go first. Were one the last to hold the group, it would wait for gloo's
     # threads without releasing the GIL, which one of them may need.
     gc.collect()
     dist.destroy_process_group()
-    # Libraries keep hold of the group, so those threads live on. One that asks for the GIL to free
-    # its last tensor while Python exits aborts the process, and there is no way to wait for them.
-    time.sleep(0.25)
 
 
 class Group(Single):

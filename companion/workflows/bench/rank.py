@@ -17,6 +17,7 @@ from companion.device import collective_library, take_device
 from companion.errors import CompanionError, first_line
 from companion.files import read_json, write_json
 from companion.recipe import Recipe
+from companion.startup import clean_exit
 from companion.train.lifeline import die_with
 from companion.train.tuned.compiling import compiles
 from companion.workflows.bench.meters import matmul_rate, peak_memory, seconds
@@ -87,4 +88,5 @@ def main(folder: Path, rank: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(os.environ["RANK"]))
+    with clean_exit():
+        main(Path(sys.argv[1]), int(os.environ["RANK"]))
