@@ -1,8 +1,12 @@
+import gc
 import os
+import random
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import settings
 
 from companion import cli as command_line
@@ -11,15 +15,67 @@ from companion.hub import find_model
 from companion.model import save_model
 from companion.model.bnb import keep_bitsandbytes_local
 from companion.tokenizer import save_tokenizer, train_tokenizer
+from companion.train import loop
 from tests.helpers import Outcome, random_llama, story_texts, write_jsonl
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 
 
+# A long file that started last would leave the other cores with nothing to do.
+LONGEST_FILES = [
+    "train/test_backends.py",
+    "hf/test_two_ranks.py",
+    "workflows/test_quickstart.py",
+    "launch/test_slurm_cluster.py",
+    "launch/test_processes.py",
+    "train/test_adapting_on_ranks.py",
+    "course/test_browser.py",
+]
+
+
+@pytest.hookimpl(tryfirst=True)  # before --random-order shuffles them
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not any(map(item.path.match, LONGEST_FILES)))
+
+
 def pytest_collection_finish():
     if sys.modules.keys() & {"peft", "trl"}:
         keep_bitsandbytes_local()
+    gc.freeze()  # the libraries' millions of objects would slow every later collection
+
+
+@pytest.fixture(autouse=True)
+def _same_start():
+    """No test inherits another's random numbers or variables."""
+    random.seed(0)
+    torch.default_generator.manual_seed(0)
+    variables = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(variables)
+
+
+@pytest.fixture(scope="module")
+def steady_clock():
+    """For the training loop in this process: a step takes 10 ms, after any wait for its batch."""
+    clock = SimpleNamespace(now=0.0, seconds_to_read=0.0)
+    prefetched, update = loop.prefetched, loop.Single.update
+
+    def read(*arguments):
+        for batches in prefetched(*arguments):
+            clock.now += clock.seconds_to_read
+            yield batches
+
+    def timed_update(*arguments):
+        clock.now += 0.01
+        return update(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+        patch.setattr(loop, "prefetched", read)
+        patch.setattr(loop.Single, "update", timed_update)
+        yield clock
 
 
 @pytest.fixture(scope="session", autouse=True)

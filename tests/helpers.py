@@ -1,5 +1,8 @@
+import itertools
 import json
+import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -40,6 +43,20 @@ OUR_TESTS = {"PYTHONPATH": str(Path(__file__).parents[1])}
 COMPANION = [sys.executable, "-m", "companion"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+PORTS = itertools.count(20_000 + 500 * WORKER)
+PAUSE = """
+import os, pathlib, sys, time
+opened = []
+def watch(event, about):
+    if event == "open" and about[2] & (os.O_WRONLY | os.O_RDWR) and {name!r} in str(about[0]):
+        opened.append(about[0])
+        if len(opened) == {count}:
+            pathlib.Path({sign!r}).touch()
+            while os.path.exists({sign!r}):
+                time.sleep(0.05)
+sys.addaudithook(watch)
+"""
 
 
 class Outcome(NamedTuple):
@@ -129,12 +146,37 @@ def assert_close(ours, theirs, tolerance):
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
 
 
-def wait_until(condition, seconds=180):
-    deadline = time.monotonic() + seconds
+def wait_until(condition):
+    """It has no deadline of its own. If it never ends, the test's time-out shows the stack."""
     while not (found := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.005)
+        time.sleep(0.05)
     return found
+
+
+def free_port():
+    """For a server that cannot pick its own. The system hands out none as low as these, and each
+    of pytest's workers has its own, so nothing can take one before the server starts."""
+    for port in PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
+def planted(folder, source):
+    """Variables with which every new Python runs this source first."""
+    (folder / "planted").mkdir(exist_ok=True)
+    (folder / "planted" / "sitecustomize.py").write_text(source)
+    paths = [str(folder / "planted"), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "PYTHONDONTWRITEBYTECODE": "1"}
+
+
+def pause_at(folder, name, count=1):
+    """Variables that halt a new process as it opens a file to write, for the `count`th time.
+
+    So a test can act at that very moment, however slow the machine. The file `folder/paused`
+    appears when it has come, and deleting it lets the process go on.
+    """
+    (folder / "paused").unlink(missing_ok=True)
+    return planted(folder, PAUSE.format(name=name, count=count, sign=str(folder / "paused")))
 
 
 def has_ended(process):

@@ -38,7 +38,8 @@ def test_quickstart_runs_from_an_install(tmp_path, form):
     install = [*pip, "--python", new.env_exe, "install", "--no-compile"]
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     libraries = [line for line in project["dependencies"] if not line.startswith("torch")]
-    subprocess.run([*install, *libraries], check=True)
+    quickly = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", new.env_exe]
+    subprocess.run([*quickly, *libraries], check=True)
     subprocess.run([*install, "--no-deps", source], check=True)
     installed = next((tmp_path / "env").glob("**/site-packages/companion"))
     (installed.parent / "borrowed.pth").write_text(sysconfig.get_path("purelib"))

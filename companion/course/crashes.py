@@ -1,5 +1,6 @@
 """An exception in the learner's code, shown at their own line with the shapes involved."""
 
+import gc
 import re
 import sys
 import time
@@ -83,12 +84,15 @@ def time_limit(seconds: float) -> Iterator[None]:
             raise TooSlow(f"still running after {seconds:g} seconds")
         return watch
 
-    before = sys.gettrace()
+    before, collecting = sys.gettrace(), gc.isenabled()
+    gc.disable()  # in a large process one collection can take longer than the limit
     sys.settrace(watch)
     try:
         yield
     finally:
         sys.settrace(before)
+        if collecting:
+            gc.enable()
 
 
 class Operations(TorchFunctionMode):

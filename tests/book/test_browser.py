@@ -186,7 +186,6 @@ def test_a_reader_unfolds_a_solution_and_downloads_the_lesson(sample, chromium):
 
 def test_a_phone_reaches_the_contents_and_the_search(sample, chromium):
     with browser.visit(chromium, f"{sample[1]}/sound.html", width=browser.PHONE) as seen:
-        seen.page.set_default_timeout(20_000)
         seen.page.locator(".bd-header-article .primary-toggle").click()
         seen.page.get_by_role("link", name="Welcome").first.click()
         seen.page.wait_for_url("**/welcome.html")

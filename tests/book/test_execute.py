@@ -4,8 +4,7 @@ import json
 import os
 import subprocess
 import sys
-import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -13,11 +12,12 @@ import pytest
 from companion.course.book import checks, execute, lesson
 from companion.course.book.outputs import Outputs, package_digest
 from tests.book.sample import COURSE, code, course, notebook, prose
+from tests.helpers import has_ended, wait_until
 
 FIRST, SECOND = "notebooks/part/first", "notebooks/part/second"
 DETACH = """
 import pathlib, subprocess, sys
-sleep = [sys.executable, "-c", "import time; time.sleep(120)"]
+sleep = [sys.executable, "-c", "import time; time.sleep(3600)"]
 trainer = subprocess.Popen(sleep, start_new_session=True)
 pathlib.Path("draft").write_text(str(trainer.pid))
 pathlib.Path("draft").rename("pid")
@@ -38,11 +38,10 @@ def result_of(project, name):
     return Outputs(project.build).load(name, lesson.read(project.notebook(name)))
 
 
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+def wait_for_its_end(pid):
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        wait_until(lambda: has_ended(process))
 
 
 def test_a_lesson_runs_in_this_python_in_an_empty_folder(root, other_kernel):
@@ -62,7 +61,7 @@ def test_a_failure_keeps_the_outputs_before_it_and_leaves_no_process(root):
     assert execute.refresh(project, FIRST, outputs).startswith("Cell 4 raised ZeroDivisionError")
     kinds = [[o["output_type"] for o in cell] for cell in result_of(project, FIRST).outputs]
     assert kinds == [[], ["execute_result"], ["error"], []]
-    assert has_ended(int((outputs.work_folder(FIRST) / "pid").read_text()))
+    wait_for_its_end(int((outputs.work_folder(FIRST) / "pid").read_text()))
 
 
 def test_a_kernel_that_dies_is_a_failure_like_any_other(tmp_path):
@@ -75,7 +74,7 @@ def test_a_cells_live_progress_reaches_the_terminal(tmp_path, monkeypatch):
     details = []
 
     @contextmanager
-    def progress(title, total):
+    def progress(title, total, **_):
         yield lambda done, detail: details.append(detail)
 
     monkeypatch.setattr(execute, "progress", progress)
@@ -100,14 +99,13 @@ def test_an_interrupted_lesson_stops_its_trainer_and_saves_nothing(root):
     pid = Outputs(project.build).work_folder(FIRST) / "pid"
     command = [sys.executable, "-P", "-m", "companion.course.book"]
     with subprocess.Popen(command, cwd=root, stderr=subprocess.PIPE, encoding="utf-8") as run:
-        while not pid.exists() and run.poll() is None:
-            time.sleep(0.1)
+        wait_until(lambda: pid.exists() or run.poll() is not None)
         run.terminate()
-        said = run.communicate(timeout=60)[1]
+        said = run.communicate()[1]
     assert run.returncode == 130, said
     assert said.splitlines()[-1] == "Interrupted."
     assert "Traceback" not in said
-    assert has_ended(int(pid.read_text()))
+    wait_for_its_end(int(pid.read_text()))
     assert result_of(project, FIRST) is None
 
 
@@ -123,7 +121,7 @@ def test_one_nbmake_run_from_a_clean_cache_serves_the_book(root, other_kernel, m
     monkeypatch.setenv("COMPANION_CACHE", str(root))
     clean = "import os; os.path.exists(os.environ['COMPANION_CACHE'])"
     project = course(root, first=notebook(code("1 / 0"), code("2")), second=notebook(code(clean)))
-    assert not checks.run_lessons(project)
+    assert not checks.run_lessons(project, root / "cache")
     assert "ZeroDivisionError" in result_of(project, FIRST).error
     assert result_of(project, SECOND).outputs[1][0]["data"]["text/plain"] == "False"
     source = lesson.read(project.notebook(SECOND))
@@ -141,7 +139,7 @@ def test_plain_nbmake_uses_this_python(root, other_kernel):
 
 
 def test_a_failed_check_does_not_stop_the_others(capsys):
-    assert checks.run_in_turn({"lint": lambda: False, "types": lambda: True}) == 1
+    assert checks.run_in_stages([{"lint": lambda: False}, {"types": lambda: True}]) == 1
     rows = [line.split()[:2] for line in capsys.readouterr().out.strip().splitlines()]
     assert rows == [["FAILED", "lint"], ["passed", "types"]]
-    assert checks.run_in_turn({"lint": lambda: True}) == 0
+    assert checks.run_in_stages([{"lint": lambda: True}]) == 0

@@ -25,7 +25,7 @@ def kernel():
 
 def printed(client, source):
     messages = []
-    client.execute_interactive(source, output_hook=messages.append, timeout=60)
+    client.execute_interactive(source, output_hook=messages.append)
     return "".join(message["content"].get("text", "") for message in messages)
 
 
@@ -51,7 +51,7 @@ def test_two_kernels_stay_apart_and_one_can_restart(tmp_path, monkeypatch):
         printed(second, "name = 'second'")
         assert printed(first, "print(name)") == "first\n"
         manager.restart_kernel(now=True)
-        first.wait_for_ready(timeout=60)
+        first.wait_for_ready()
         assert printed(first, "print('name' in dir())") == "False\n"
         assert printed(second, "print(name)") == "second\n"
         assert list(tmp_path.iterdir()) == []

@@ -3,7 +3,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from urllib.error import URLError
 from urllib.request import urlopen
@@ -14,6 +13,7 @@ from companion.course.book import lesson
 from companion.course.book.lab import make_copies
 from companion.course.book.repository import stamp
 from tests.book.sample import ADDRESS, code, course, notebook, replace, solution
+from tests.helpers import wait_until
 
 NAME = "notebooks/part/first"
 
@@ -94,15 +94,15 @@ def test_jupyterlab_serves_the_copies_with_this_python(project, root, tmp_path):
             address, token = next(filter(None, lines)).groups()
 
             def get(path):
-                for _ in range(100):  # it prints its address just before it listens
+                def answer():  # it prints its address just before it listens
                     with suppress(URLError), urlopen(f"{address}/api/{path}{token}") as response:
                         return json.load(response)
-                    time.sleep(0.3)
-                pytest.fail(f"JupyterLab never served {path}")
+
+                return wait_until(answer)
 
             assert get("kernelspecs")["kernelspecs"]["python3"]["spec"]["argv"][0] == sys.executable
             assert get("contents/my-lessons/part/first.ipynb")["type"] == "notebook"
         finally:
             lab.terminate()
-            lab.communicate(timeout=60)
+            lab.communicate()
     assert lab.returncode == 0

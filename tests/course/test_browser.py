@@ -5,7 +5,6 @@ import os
 import secrets
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from companion.course.book import lesson
 from companion.course.book.browser import chromium, find_chromium, visit
 from companion.course.book.kernel import own_kernel
 from companion.errors import CompanionError
+from tests.helpers import wait_until
 
 pytestmark = pytest.mark.browser
 
@@ -60,15 +60,13 @@ def jupyterlab(folder):
         environment = os.environ | {name: str(path) for name, path in private.items()}
         server = subprocess.Popen(command, cwd=folder, env=environment)
         try:
-            deadline = time.monotonic() + PATIENCE / 1000
-            while not list(folder.glob(".runtime/jpserver-*.html")):  # written after the .json
-                assert server.poll() is None and time.monotonic() < deadline, "It did not start."
-                time.sleep(0.2)
+            # It writes this page after the .json.
+            wait_until(lambda: any(folder.glob(".runtime/jpserver-*.html")) or server.poll())
             port = json.loads(next(folder.glob(".runtime/jpserver-*.json")).read_text())["port"]
             yield f"http://127.0.0.1:{port}/lab/tree/lesson.ipynb?token={token}"
         finally:
             server.terminate()
-            server.wait(60)
+            server.wait()
 
 
 def run_all(page):

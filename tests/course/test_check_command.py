@@ -2,6 +2,7 @@ import json
 
 import nbformat
 import pytest
+from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
 from companion.cli.check import check
@@ -68,7 +69,11 @@ def test_a_dead_kernel_keeps_the_earlier_results(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_an_endless_cell_is_interrupted_and_the_rest_goes_on(tmp_path, capsys):
+def test_an_endless_cell_is_interrupted_and_the_rest_goes_on(tmp_path, capsys, monkeypatch):
+    def only_for_that_cell(client, cell):  # on a busy machine, the others may take any time
+        return client.timeout if cell and "while True" in cell.source else None
+
+    monkeypatch.setattr(NotebookClient, "_get_timeout", only_for_that_cell)
     path = write(
         tmp_path / "lesson.ipynb",
         "from companion.course import check",
@@ -77,7 +82,7 @@ def test_an_endless_cell_is_interrupted_and_the_rest_goes_on(tmp_path, capsys):
         SCORES,
         'check("attention.scores", my_scores)',
     )
-    check([path], as_json=True, timeout=25)
+    check([path], as_json=True, timeout=5)
     _, found = results(capsys)
     assert "time limit" in found["weights"]["diagnosis"]
     assert found["scores"]["status"] == "passed"

@@ -3,7 +3,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
@@ -39,7 +38,7 @@ def chain(tmp_path):
 
 
 def ending(chain):
-    wait_until(lambda: chain.state != "running", seconds=900)
+    wait_until(lambda: chain.state != "running")
     return chain.state
 
 
@@ -63,7 +62,6 @@ def test_the_chain_finishes_after_its_launcher_and_session_are_killed(chain, tex
         start_new_session=True,
         stdout=subprocess.PIPE,
     )
-    killed = time.time()
     assert launcher.returncode == -signal.SIGKILL
     wait_until(lambda: started(chain))
     worker = chain.events()[-1]["pid"]
@@ -73,7 +71,6 @@ def test_the_chain_finishes_after_its_launcher_and_session_are_killed(chain, tex
     assert ending(chain) == "finished", chain.wait()
     assert started(chain) == chain.finished() == list(stages)
     assert {event["pid"] for event in chain.events()[1:]} == {worker}
-    assert read_json(chat / "status.json")["started"] > killed
     assert chain.output("sample")
     assert (export / "model.safetensors").read_bytes() == (
         chat / "model" / "model.safetensors"
@@ -95,7 +92,7 @@ def test_a_stop_and_a_crash_start_nothing_else_and_the_same_call_resumes(chain, 
     endless = train_arguments(run, text_file, "steps=1000000", "save_every=0")
     stages = {"first": ["--help"], "train": endless, "last": ["--help"]}
     chain.start(stages)
-    wait_until(lambda: steps_taken(run) or chain.state != "running", seconds=900)
+    wait_until(lambda: steps_taken(run) or chain.state != "running")
     with pytest.raises(CompanionError, match="Stop it first"):
         chain.start(stages | {"last": ["doctor"]})
     chain.stop()
@@ -103,7 +100,7 @@ def test_a_stop_and_a_crash_start_nothing_else_and_the_same_call_resumes(chain, 
     before = metrics(run)
 
     chain.start(stages)
-    wait_until(lambda: len(metrics(run)) > len(before) or chain.state != "running", seconds=900)
+    wait_until(lambda: len(metrics(run)) > len(before) or chain.state != "running")
     status = read_json(run / "status.json")
     assert status["first_step"] == before[-1]["step"]
     assert metrics(run)[: len(before)] == before

@@ -75,18 +75,18 @@ def test_a_file_in_the_place_of_the_folder_is_refused(cli, tmp_path):
     assert (tmp_path / "notes").read_text() == "mine"
 
 
-def fetch(endpoint, home):
+def fetch(endpoint, home, seconds=600):
     """The hub's client reads its settings once, so this needs a process of its own."""
     script = (
         "import companion.cli, companion.course.lessons, companion.hub\n"
         f"companion.course.lessons.MODELS = [{NAME!r}]\n"
-        "companion.hub.SECONDS_TO_ANSWER = 2\n"
+        f"companion.hub.SECONDS_TO_ANSWER = {seconds}\n"
         "companion.cli.main()"
     )
     settings = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
     settings |= {"HF_ENDPOINT": endpoint, "HF_HOME": str(home), "HF_HUB_DISABLE_TELEMETRY": "1"}
     command = [sys.executable, "-c", script, "lessons", "fetch"]
-    return subprocess.run(command, env=settings, capture_output=True, text=True, timeout=120)
+    return subprocess.run(command, env=settings, capture_output=True, text=True)
 
 
 def test_fetch_takes_only_what_is_needed_and_then_needs_no_hub(tmp_path, monkeypatch):
@@ -110,6 +110,6 @@ def test_a_hub_that_cannot_be_reached_is_given_up_on(tmp_path, listening):
         hub.bind(("127.0.0.1", 0))
         if listening:
             hub.listen()
-        done = fetch(f"http://127.0.0.1:{hub.getsockname()[1]}", tmp_path)
+        done = fetch(f"http://127.0.0.1:{hub.getsockname()[1]}", tmp_path, seconds=0.2)
     assert done.returncode == 2
     assert f"{NAME} is not a folder here, and could not be fetched from the hub" in done.stderr

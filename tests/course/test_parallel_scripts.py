@@ -33,8 +33,9 @@ for name, (script, flags, slip) in json.loads(sys.argv[1]).items():
     reports[name] = unsharded.compare(space["step"], options, device)["errors"]
 if dist.get_rank() == 0:
     print(json.dumps(reports), flush=True)
-dist.barrier()
-unsharded.leave_group()
+with unsharded.clean_exit():
+    dist.barrier()
+    unsharded.leave_group()
 """
 
 

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from companion.course.exercises.zero import bytes_per_rank
 from companion.course.ranks import torchrun
@@ -15,6 +16,8 @@ def test_a_tensor_counts_while_python_holds_it_and_not_while_only_an_exchange_do
     weight = torch.nn.Parameter(torch.zeros(1000))
     weight.grad = torch.zeros(1000)
     kept = [weight, torch.zeros(1000)]
+    with FakeTensorMode():
+        _fakes = [torch.zeros(7)]  # as the compiler leaves behind. They have no address
     exchange = torch.futures.Future()  # holds its tensor from C++, as gloo's threads do
     exchange.set_result(torch.zeros(1000))
 

@@ -1,4 +1,5 @@
 import errno
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ from companion.data.split import train_and_val
 from companion.errors import CompanionError
 from companion.files import read_json, write_json
 from companion.tokenizer import load_tokenizer, train_tokenizer
-from tests.helpers import running, story_texts, wait_until, write_jsonl
+from tests.helpers import pause_at, running, story_texts, wait_until, write_jsonl
 
 
 @pytest.fixture
@@ -113,9 +114,15 @@ def test_the_cache_follows_content_and_tokenizer(cache, tmp_path, text_file, tok
 
 def test_packing_that_is_killed_goes_on_from_the_last_shard(cache, tmp_path, model_folder, capsys):
     texts, data = story_texts(500), tmp_path / "large.txt"
-    data.write_text("<|endoftext|>".join(texts * 100))
-    with running(["prepare", "tiny", f"data.train={data}", f"tokenizer={model_folder}"]) as process:
-        second = wait_until(lambda: next(cache.glob("packed/*/00001.tokens"), None))
+    data.write_text("<|endoftext|>".join(texts * 2))
+    small = "from companion.data import pack\npack.BATCH_CHARACTERS = pack.SHARD_TOKENS = 20_000\n"
+    variables = os.environ | pause_at(tmp_path, "00001.tokens", count=2)
+    with (tmp_path / "planted" / "sitecustomize.py").open("a") as first_lines:
+        first_lines.write(small)
+    arguments = ["prepare", "tiny", f"data.train={data}", f"tokenizer={model_folder}"]
+    with running(arguments, env=variables) as process:
+        wait_until((tmp_path / "paused").exists)
+        [second] = cache.glob("packed/*/00001.tokens")
         process.kill()
         process.wait()
     assert not read_json(second.with_name("index.json"))["complete"]
@@ -125,7 +132,7 @@ def test_packing_that_is_killed_goes_on_from_the_last_shard(cache, tmp_path, mod
     packed = pack(Source([str(data)]), tokenizer)
     assert "goes on from shard 1" in capsys.readouterr().err
     assert second.with_name("00000.tokens").stat().st_mtime_ns == written
-    assert np.array_equal(packed.tokens(0, len(packed)), np.tile(expected(tokenizer, texts), 100))
+    assert np.array_equal(packed.tokens(0, len(packed)), np.tile(expected(tokenizer, texts), 2))
 
 
 def test_too_little_disk_is_refused_first(cache, text_file, tokenizer, monkeypatch):

@@ -11,10 +11,12 @@ from tests.data.mock_hub import NAME, mock_hub
 from tests.helpers import story_texts
 
 COMPANION_WITH_SMALL_SHARDS = """
+import time
 import datasets
 from companion.cli import main
 from companion.data import pack
 
+time.sleep = lambda seconds: None  # the hub's client waits between its tries
 pack.BATCH_CHARACTERS, pack.SHARD_TOKENS = 1000, 1000
 datasets.config.STREAMING_READ_MAX_RETRIES = datasets.config.STREAMING_OPEN_MAX_RETRIES = 1
 datasets.config.STREAMING_READ_RETRY_INTERVAL = datasets.config.STREAMING_OPEN_RETRY_INTERVAL = 0

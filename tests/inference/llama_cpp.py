@@ -3,14 +3,13 @@
 import json
 import os
 import shutil
-import socket
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
 
 import psutil
 import pytest
 
-from tests.helpers import wait_until
+from tests.helpers import free_port, wait_until
 
 WHERE = "llama.cpp is not on PATH: conda-forge has it"
 
@@ -20,7 +19,7 @@ def program(name, reason=WHERE):
 
 
 def request(port, path, body=None):
-    connection = HTTPConnection("127.0.0.1", port, timeout=120)
+    connection = HTTPConnection("127.0.0.1", port)
     try:
         data = None if body is None else json.dumps(body)
         connection.request("POST" if data else "GET", path, data)
@@ -28,11 +27,6 @@ def request(port, path, body=None):
         return reply.status, reply.read()
     finally:
         connection.close()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @contextmanager

@@ -76,11 +76,17 @@ def test_the_step_gives_the_plain_logits(groups, sharing, head_dim, tied, kind, 
     assert decoders[0].step
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.25), ("float16", 0.03)])
-def test_the_step_works_in_16_bits(model_folder, dtype, tolerance):
-    decoders = both(load(model_folder, "cpu", dtype)[0])
-    step_alike(decoders, tolerance)
-    assert decoders[0].step
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_in_16_bits_the_step_rounds_no_worse_than_the_plain_pass(model_folder, dtype):
+    """The two round in different places, so each is held to float32, and not to the other."""
+    step, plain = both(load(model_folder, "cpu", dtype)[0])
+    exact, errors = both(load(model_folder, "cpu", "float32")[0])[1], []
+    for tokens in torch.randint(97, (30, 2)):
+        for decoder in (step, plain, exact):
+            decoder.append(tokens)
+        errors.append([(one.logits - exact.logits).abs().mean() for one in (step, plain)])
+    of_step, of_plain = torch.tensor(errors).mean(dim=0)
+    assert step.step and 0 < of_step < 1.25 * of_plain
 
 
 @given(sizes=st.lists(st.integers(1, 40), min_size=1, max_size=8))

@@ -37,10 +37,10 @@ def ranks_under_torchrun(out, data, *overrides):
     ranks = {}
     try:
         before = steps_taken(out)
-        wait_until(lambda: steps_taken(out) >= before + 3, seconds=600)
+        wait_until(lambda: steps_taken(out) >= before + 3)
         ranks = {int(child.environ()["RANK"]): child for child in launcher.children()}
         yield launcher, ranks
-        wait_until(lambda: all(map(has_ended, ranks.values())), seconds=30)
+        wait_until(lambda: all(map(has_ended, ranks.values())))
     finally:
         for process in (launcher, *ranks.values()):
             with suppress(psutil.NoSuchProcess):
@@ -69,7 +69,7 @@ def test_the_deepspeed_launcher_gives_one_processs_losses(tmp_path, text_file):
 def test_a_signal_to_any_rank_saves_and_the_ranks_die_with_their_launcher(tmp_path, text_file):
     with ranks_under_torchrun(tmp_path, text_file) as (launcher, ranks):
         ranks[1].terminate()
-        assert launcher.wait(60) == 0
+        assert launcher.wait() == 0
     assert Run(tmp_path).state == "stopped"
     assert RunFolder(tmp_path).checkpoint_steps() == [steps_taken(tmp_path)]
 
@@ -84,7 +84,7 @@ def test_the_error_shown_is_that_of_the_rank_that_failed(tmp_path, text_file):
     with ranks_under_torchrun(tmp_path, text_file, "backend=fsdp") as (launcher, ranks):
         ranks[1].rlimit(psutil.RLIMIT_FSIZE, (20_000, 20_000))  # too little for its shard
         RunFolder(tmp_path).stop_request.touch()
-        assert launcher.wait(120) == 1
+        assert launcher.wait() == 1
         assert "Error: Rank 1: Could not save" in launcher.stderr.read()
     with pytest.raises(TrainingFailed, match=r"Rank 1: Could not save.*File too large"):
         Run(tmp_path).wait()

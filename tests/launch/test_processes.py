@@ -20,6 +20,8 @@ from tests.helpers import (
     has_ended,
     losses,
     metrics,
+    pause_at,
+    repeatable,
     running,
     steps_taken,
     train,
@@ -30,11 +32,6 @@ from tests.helpers import (
 
 ENDLESS = ["steps=1000000", "save_every=0"]
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-
-
-def untimed(records):
-    timed = ("tokens_per_s", "data_wait")
-    return [{k: v for k, v in record.items() if k not in timed} for record in records]
 
 
 def test_two_ranks_give_one_processs_losses_in_an_awkward_place(tmp_path, chat_file):
@@ -50,7 +47,7 @@ def test_two_ranks_give_one_processs_losses_in_an_awkward_place(tmp_path, chat_f
     arguments = train_arguments(out, data, *overrides, "micro_batch_size=1")
     subprocess.run([*COMPANION, *arguments, "--nproc", "2"], env=environment, check=True)
 
-    assert_close(untimed(metrics(out)), untimed(one), 1e-5)
+    assert_close(repeatable(metrics(out)), repeatable(one), 1e-5)
     env = json.loads((out / "env.json").read_text())
     assert (env["backend"], env["world_size"]) == ("ddp", 2)
 
@@ -59,7 +56,7 @@ def test_two_ranks_give_one_processs_losses_in_an_awkward_place(tmp_path, chat_f
 def test_a_run_killed_twice_ends_bit_equal(tmp_path, text_file, nproc):
     """Fault 19: with dropout, over several epochs, and once in the middle of a save."""
     overrides = [
-        "steps=150",
+        "steps=80",
         "batch_size=16",
         "save_every=7",
         "eval_every=25",
@@ -68,18 +65,15 @@ def test_a_run_killed_twice_ends_bit_equal(tmp_path, text_file, nproc):
     ]
     out, run = tmp_path / "killed", RunFolder(tmp_path / "killed")
     arguments = [*train_arguments(out, text_file, *overrides), "--nproc", str(nproc)]
-    moments = [
-        lambda: steps_taken(out) >= 18,
-        lambda: steps_taken(out) >= 50 and any(run.checkpoints.glob(".*.partial")),
-    ]
-    for moment in moments:
-        with running(arguments) as process:
-            wait_until(moment)
+    for moment in [("metrics.jsonl", 19), (".step-000056.partial", 1)]:
+        with running(arguments, env=os.environ | pause_at(tmp_path, *moment)) as process:
+            wait_until((tmp_path / "paused").exists)
             family = process.children(recursive=True)
             process.kill()
             process.wait()
-            wait_until(lambda family=family: all(map(has_ended, family)), seconds=30)
+            wait_until(lambda family=family: all(map(has_ended, family)))
         assert Run(out).state == "killed"
+    assert run.checkpoint_steps()[-1] == 49 and any(run.checkpoints.glob(".*.partial"))
     kept = run.metrics.read_bytes().splitlines()[: run.checkpoint_steps()[-1] + 1]
     subprocess.run([*COMPANION, *arguments], check=True)
 
@@ -89,14 +83,16 @@ def test_a_run_killed_twice_ends_bit_equal(tmp_path, text_file, nproc):
         check=True,
     )
     assert_close(weights(out), weights(whole), 0)
-    assert untimed(metrics(out)) == untimed(metrics(whole))
-    assert [record["step"] for record in metrics(out)] == list(range(151))
+    assert repeatable(metrics(out)) == repeatable(metrics(whole))
+    assert [record["step"] for record in metrics(out)] == list(range(81))
     assert run.metrics.read_bytes().splitlines()[: len(kept)] == kept
     assert run.samples.read_bytes() == (whole / "samples.jsonl").read_bytes()
 
 
 @posix_only
-@pytest.mark.parametrize(("name", "nproc"), [("SIGTERM", 1), ("SIGINT", 2)])
+@pytest.mark.parametrize(
+    ("name", "nproc"), [("SIGTERM", 1), pytest.param("SIGINT", 2, marks=pytest.mark.slow)]
+)
 def test_a_signal_saves_and_stops(tmp_path, text_file, name, nproc):
     arguments = [*train_arguments(tmp_path, text_file, *ENDLESS), "--nproc", str(nproc)]
     with running(arguments, start_new_session=True) as process:
@@ -104,12 +100,13 @@ def test_a_signal_saves_and_stops(tmp_path, text_file, name, nproc):
         family = process.children(recursive=True)
         process.stderr.close()  # as a `tee` does when Ctrl-C reaches it
         os.killpg(process.pid, getattr(signal, name))  # as a terminal sends Ctrl-C
-        assert process.wait(60) == 130
-    assert all(map(has_ended, family))
+        assert process.wait() == 130
+    wait_until(lambda: all(map(has_ended, family)))
     assert Run(tmp_path).state == "stopped"
     assert RunFolder(tmp_path).checkpoint_steps() == [steps_taken(tmp_path)]
 
 
+@pytest.mark.slow
 def test_the_ranks_and_the_lock_die_with_the_trainer(tmp_path, text_file):
     with running([*train_arguments(tmp_path, text_file, *ENDLESS), "--nproc", "2"]) as process:
         wait_until(lambda: steps_taken(tmp_path) >= 3)
@@ -118,23 +115,25 @@ def test_the_ranks_and_the_lock_die_with_the_trainer(tmp_path, text_file):
         family = process.children(recursive=True)
         assert len(family) >= 2
         process.kill()
-        wait_until(lambda: all(map(has_ended, family)), seconds=30)
+        wait_until(lambda: all(map(has_ended, family)))
     assert not RunFolder(tmp_path).has_trainer()
     with pytest.raises(TrainingFailed, match="was killed"):
         Run(tmp_path).wait()
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_rank_that_is_killed_is_named(tmp_path, text_file):
     with running([*train_arguments(tmp_path, text_file, *ENDLESS), "--nproc", "2"]) as process:
         wait_until(lambda: steps_taken(tmp_path) >= 3)
         family = process.children(recursive=True)
         next(member for member in family if member.environ().get("RANK") == "1").kill()
-        assert process.wait(60) == 1
+        assert process.wait() == 1
         assert "Rank 1 was ended by SIGKILL" in process.stderr.read()
-    wait_until(lambda: all(map(has_ended, family)), seconds=5)
+    wait_until(lambda: all(map(has_ended, family)))
 
 
+@pytest.mark.slow
 def test_a_failure_raises_the_failing_ranks_own_error(tmp_path, text_file):
     run = launch("tiny", *SMALL, *ENDLESS, data={"train": text_file}, out=tmp_path, nproc=2)
     try:
@@ -142,10 +141,10 @@ def test_a_failure_raises_the_failing_ranks_own_error(tmp_path, text_file):
         family = psutil.Process(RunFolder(tmp_path).read_status()["pid"]).children(recursive=True)
         (tmp_path / "checkpoints").write_text("in the way")  # only rank 0 will trip over it
     finally:
-        run.stop(timeout=60)
+        run.stop()
     with pytest.raises(TrainingFailed, match="Rank 0: Could not save"):
         run.wait()
-    wait_until(lambda: all(map(has_ended, family)), seconds=5)
+    wait_until(lambda: all(map(has_ended, family)))
 
 
 def test_a_rank_that_cannot_find_the_others_refuses_to_be_one_of_two_copies(
@@ -174,7 +173,7 @@ def test_a_launched_run_outlives_its_launcher_and_can_be_stopped_and_resumed(
             launch("tiny", *overrides, out=out)
         with pytest.raises(TimeoutError):
             run.wait(timeout=0.1)
-        run.stop(timeout=60)
+        run.stop()
         assert run.wait().state == "stopped"
         before = losses(run.metrics())
 
@@ -184,13 +183,16 @@ def test_a_launched_run_outlives_its_launcher_and_can_be_stopped_and_resumed(
         wait_until(lambda: len(run.metrics()) > len(before))
         assert losses(run.metrics())[: len(before)] == before
     finally:
-        run.stop(timeout=60)
+        run.stop()
 
 
-def test_a_run_can_be_stopped_while_it_prepares(tmp_path, monkeypatch):
+def test_a_run_can_be_stopped_while_it_prepares(tmp_path, text_file, monkeypatch):
     monkeypatch.setenv("COMPANION_CACHE", str(tmp_path / "cache"))
-    run = launch("tiny", out=tmp_path / "run")
-    run.stop(timeout=120)
+    for name, value in pause_at(tmp_path, "tokenizer.json").items():
+        monkeypatch.setenv(name, value)
+    run = launch("tiny", *SMALL, data={"train": text_file}, out=tmp_path / "run")
+    wait_until((tmp_path / "paused").exists)
+    run.stop()
     assert (run.state, run.metrics()) == ("stopped", [])
 
 

@@ -36,7 +36,6 @@ from tests.launch.cluster import ask, clear_queue, job_field, two_nodes
 
 pytestmark = pytest.mark.slow
 ENDLESS = ["steps=1000000", "save_every=0"]
-PATIENCE = 600
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
@@ -69,7 +68,7 @@ def queue(out, data, *overrides, **options):
 @contextmanager
 def paused_after(out, step):
     """Hold rank 0 still, so that the run cannot finish while a signal is on its way."""
-    wait_until(lambda: steps_taken(out) > step, PATIENCE)
+    wait_until(lambda: steps_taken(out) > step)
     rank = psutil.Process(RunFolder(out).read_status()["pid"])
     rank.suspend()
     try:
@@ -115,20 +114,20 @@ def test_a_job_that_is_warned_twice_ends_with_the_right_weights(tmp_path, model_
     with ThreadPoolExecutor() as pool:
         following = pool.submit(Run(out).follow)
         try:
-            wait_until(lambda: requeued(job, 1) or following.done(), PATIENCE)
+            wait_until(lambda: requeued(job, 1) or following.done())
             assert not following.done(), following.exception()
             release(job)
             with paused_after(out, steps_taken(out) + 3):
                 capsys.readouterr()
                 ask("scancel", "--full", "--signal=USR1", job)
                 wait_until(RunFolder(out).stop_request.exists)
-            wait_until(lambda: requeued(job, 2), PATIENCE)
+            wait_until(lambda: requeued(job, 2))
             assert Run(out).state == "queued"
             assert 0 < RunFolder(out).checkpoint_steps()[-1] == steps_taken(out) < 120
             wait_until(lambda: "waiting in Slurm's queue" in capsys.readouterr().err)
             assert not following.done()
             release(job)
-            following.result(PATIENCE)
+            following.result()
             wait_until(lambda: job_field(job, "JobState") == "COMPLETED")
         finally:
             clear_queue()
@@ -155,11 +154,11 @@ def test_slurms_own_warning_requeues_and_a_stop_then_cancels(tmp_path, text_file
             train(out, text_file, *ENDLESS)
         ask("scontrol", "update", f"JobId={job}", "TimeLimit=5")
         wait_until(RunFolder(out).stop_request.exists)
-    wait_until(lambda: requeued(job, 1), PATIENCE)
+    wait_until(lambda: requeued(job, 1))
 
     run = Run(out)
     assert run.state == "queued"
-    run.stop(PATIENCE)
+    run.stop()
     assert (run.wait().state, job_field(job, "JobState")) == ("stopped", "CANCELLED")
     assert RunFolder(out).checkpoint_steps() == [steps_taken(out)]
 
@@ -172,7 +171,7 @@ def test_a_stop_wins_over_a_warning(tmp_path, text_file):
         wait_until(RunFolder(out).stop_request.exists)
         with pytest.raises(TimeoutError):
             Run(out).stop(timeout=0)
-    assert Run(out).wait(PATIENCE).state == "stopped"
+    assert Run(out).wait().state == "stopped"
     wait_until(lambda: job_field(job, "JobState") == "COMPLETED")
     assert job_field(job, "Restarts") == "0"
     assert RunFolder(out).checkpoint_steps() == [steps_taken(out)]
@@ -182,9 +181,9 @@ def test_a_stop_wins_over_a_warning(tmp_path, text_file):
 def test_scancel_saves_and_does_not_requeue(tmp_path, text_file):
     out = tmp_path / "run"
     job = queue(out, text_file, *ENDLESS)
-    wait_until(lambda: steps_taken(out), PATIENCE)
+    wait_until(lambda: steps_taken(out))
     ask("scancel", job)
-    assert Run(out).wait(PATIENCE).state == "stopped"
+    assert Run(out).wait().state == "stopped"
     assert (job_field(job, "JobState"), job_field(job, "Restarts")) == ("CANCELLED", "0")
     assert RunFolder(out).checkpoint_steps() == [steps_taken(out)]
 
@@ -192,11 +191,11 @@ def test_scancel_saves_and_does_not_requeue(tmp_path, text_file):
 def test_a_killed_rank_ends_the_job_and_is_named(tmp_path, text_file):
     out = tmp_path / "run"
     job = queue(out, text_file, *ENDLESS)
-    wait_until(lambda: steps_taken(out), PATIENCE)
+    wait_until(lambda: steps_taken(out))
     rank = psutil.Process(RunFolder(out).read_status()["pid"])
     rank.kill()
     with pytest.raises(TrainingFailed, match=r"Rank 0, on .*, was ended by SIGKILL"):
-        Run(out).wait(PATIENCE)
+        Run(out).wait()
     assert (job_field(job, "JobState"), job_field(job, "Restarts")) == ("FAILED", "0")
 
 
@@ -226,7 +225,7 @@ def test_a_queued_job_holds_its_folder_until_it_is_stopped(tmp_path, text_file):
     wait_until(lambda: job_field(by_hand, "JobState") == "FAILED")
     assert f"Slurm job {job} already has this run" in RunFolder(out).launch_output()
 
-    run.stop(PATIENCE)
+    run.stop()
     assert (run.wait().state, job_field(job, "JobState")) == ("stopped", "CANCELLED")
     train(out, text_file)
     assert run.state == "finished"
@@ -237,7 +236,7 @@ def test_a_failure_before_the_trainer_is_not_hidden_by_an_old_status(tmp_path, t
     train(out, text_file)
     queue(out, text_file, setup=["no-such-command"])
     with pytest.raises(TrainingFailed, match="no-such-command: command not found"):
-        Run(out).wait(PATIENCE)
+        Run(out).wait()
     assert Run(out).state == "failed"
 
 

@@ -2,7 +2,11 @@
 
 import json
 import os
+import shutil
+import subprocess
 import sys
+from importlib.metadata import version
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,6 +17,7 @@ from companion.launch import trackers
 from tests.helpers import (
     has_ended,
     metrics,
+    planted,
     running,
     steps_taken,
     train,
@@ -90,7 +95,23 @@ def stand_in(tmp_path, monkeypatch):
     return write
 
 
+@pytest.fixture
+def swanlab(tmp_path, monkeypatch):
+    """In a folder of its own, beside our protobuf and not the older one that it asks for."""
+    folder = tmp_path / "libraries"
+    (tmp_path / "ours.txt").write_text(f"protobuf=={version('protobuf')}")
+    shutil.copy(Path(__file__).parents[2] / "constraints.txt", tmp_path)
+    install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--target", folder]
+    install += ["--python", sys.executable, "--constraint=constraints.txt", "--override=ours.txt"]
+    subprocess.run([*install, "swanlab==0.10.7"], cwd=tmp_path, check=True)
+    monkeypatch.setattr(sys, "path", [*sys.path, str(folder)])
+    last = f"import sys; sys.path.append({str(folder)!r})"
+    for name, value in planted(tmp_path, last).items():
+        monkeypatch.setenv(name, value)
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("swanlab")
 def test_every_tracker_gets_each_step_once_through_a_stop_a_kill_and_a_resume(tmp_path, text_file):
     for name in ALL:
         pytest.importorskip(name)
@@ -155,7 +176,7 @@ def test_a_tracker_that_hangs_is_ended_with_its_helpers(
 ):
     stand_in(
         "import pathlib, subprocess, sys\n"
-        "helper = subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(600)'])\n"
+        "helper = subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(3600)'])\n"
         f"pathlib.Path({str(tmp_path / 'hanging')!r}).touch()\n"
         "helper.wait()\n"
     )
@@ -192,5 +213,5 @@ def test_a_missing_library_is_refused_before_anything_starts(cli, tmp_path, text
         elsewhere = [path for path in sys.path if "-packages" not in path]
         patch.setattr(sys, "path", [str(tmp_path), *elsewhere])
         code, _, err = cli(*train_arguments(tmp_path / "run", text_file, "report_to=swanlab"))
-    assert code == 2 and 'pip install ".[trackers]"' in err
+    assert code == 2 and "pip install swanlab" in err
     assert not (tmp_path / "run").exists()

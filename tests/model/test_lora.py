@@ -136,6 +136,7 @@ def test_a_target_that_matches_nothing_is_an_error():
 
 
 @pytest.mark.parametrize("shape", [(64, 128), (35, 33), (7, 2)])
+@torch.compiler.set_stance("force_eager")  # for an odd shape, bitsandbytes would compile for 20 s
 def test_nf4_is_close_passes_gradients_and_rounds_once(shape):
     torch.manual_seed(0)
     exact = torch.nn.Linear(*shape, bias=False)

@@ -9,10 +9,13 @@ from pathlib import Path
 import torch
 
 from companion.cli import main
+from companion.startup import clean_exit
 from companion.train.backends.ddp import Group, leave_group
 from companion.train.deepspeed_config import import_deepspeed
 
-if __name__ == "__main__":
+
+@clean_exit()
+def run():
     # DeepSpeed refuses float16 on a CPU that would be slow at it. A small model can afford that.
     import_deepspeed(torch.device("cpu")).get_accelerator().is_fp16_supported = lambda: True
     Group.close = lambda backend: backend.sum(0)  # keep the process group for the next run
@@ -25,3 +28,7 @@ if __name__ == "__main__":
             if ended.code:
                 raise
     leave_group()
+
+
+if __name__ == "__main__":
+    run()

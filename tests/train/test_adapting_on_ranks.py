@@ -1,6 +1,7 @@
 """LoRA, freezing, packing and each new objective on two real ranks, against one process."""
 
 import json
+import os
 import subprocess
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,10 +19,10 @@ from tests.helpers import (
     fine_tune,
     has_ended,
     metrics,
+    pause_at,
     repeatable,
     rewound,
     running,
-    steps_taken,
     wait_until,
     weights,
 )
@@ -133,8 +134,9 @@ def test_a_grpo_run_that_is_killed_resumes_exactly(model_folder, pair_file, rewa
     settings = [*KINDS["grpo"], f"grpo.reward={reward_file}:spaces", "steps=40", "save_every=4"]
     whole = fine_tune(tmp_path / "whole", model_folder, pair_file, *COMMON, *settings)
     out = tmp_path / "killed"
-    with running(arguments(out, model_folder, pair_file, settings)) as process:
-        wait_until(lambda: steps_taken(out) >= 6)
+    variables = os.environ | pause_at(tmp_path, "metrics.jsonl", 7)
+    with running(arguments(out, model_folder, pair_file, settings), env=variables) as process:
+        wait_until((tmp_path / "paused").exists)
         process.kill()
         wait_until(lambda: has_ended(process))
     resumed = fine_tune(out, model_folder, pair_file, *COMMON, *settings)

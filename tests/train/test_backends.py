@@ -21,9 +21,9 @@ from tests.helpers import (
     has_ended,
     losses,
     metrics,
+    pause_at,
     rewound,
     running,
-    steps_taken,
     train,
     train_arguments,
     wait_until,
@@ -197,19 +197,19 @@ def test_a_missing_shard_is_named(runs, tmp_path):
         train(out, runs.data, *SFT)
 
 
-@pytest.mark.parametrize("name", ["fsdp", "zero1", "zero2", "zero3"])
+@pytest.mark.parametrize("name", ["fsdp", "zero2", "zero3"])
 def test_a_killed_rank_ends_the_others_and_the_run_resumes(runs, tmp_path, name):
-    """DDP has the same test in tests/launch."""
+    """DDP has the same test in tests/launch. ZeRO-1 saves and loads as ZeRO-2 does."""
     arguments = [*train_arguments(tmp_path, runs.data, *SFT, *BACKENDS[name]), "--nproc", "2"]
-    with running(arguments) as process:
-        wait_until(lambda: steps_taken(tmp_path) >= 1, seconds=600)
+    with running(arguments, env=os.environ | pause_at(tmp_path, "metrics.jsonl", 7)) as process:
+        wait_until((tmp_path / "paused").exists)
         family = process.children(recursive=True)
         victim = next(member for member in family if member.environ().get("RANK") == "1")
-        wait_until(lambda: steps_taken(tmp_path) >= 6)
         victim.kill()
-        assert process.wait(120) == 1
+        (tmp_path / "paused").unlink()
+        assert process.wait() == 1
         assert "Rank 1 was ended by SIGKILL" in process.stderr.read()
-        wait_until(lambda: all(map(has_ended, family)), seconds=10)
+        wait_until(lambda: all(map(has_ended, family)))
     assert Run(tmp_path).state == "failed"
 
     subprocess.run([*COMPANION, *arguments], check=True)

@@ -42,7 +42,7 @@ def test_two_ranks(expected, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [*torchrun, *loopback, "-m", "tests.train.two_ranks", tmp_path]
-    subprocess.run(command, check=True, timeout=300, env=local_environment(2) | OUR_TESTS)
+    subprocess.run(command, check=True, env=local_environment(2) | OUR_TESTS)
     results = list(tmp_path.iterdir())
     assert len(results) == 4
     for file in results:

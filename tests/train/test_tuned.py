@@ -288,7 +288,7 @@ def test_prefetching_runs_one_step_ahead_and_fails_in_its_turn():
 
     coming = prefetched(fetch, range(3, 7))
     assert next(coming) == 5
-    assert fetched[4].wait(60) and not fetched[5].is_set()
+    assert fetched[4].wait() and not fetched[5].is_set()
     assert next(coming) == 10
     with pytest.raises(ZeroDivisionError):
         next(coming)

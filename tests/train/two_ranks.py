@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from companion.data.batches import IGNORE, collate
 from companion.recipe import load_recipe
+from companion.startup import clean_exit
 from companion.train.backends import make_backend
 from companion.train.objectives import NextToken
 from tests.helpers import random_llama
@@ -37,7 +38,8 @@ def gradient(backend, micro_batches):
     return {"loss": torch.tensor(loss), **gradients}
 
 
-if __name__ == "__main__":
+@clean_exit()
+def run():
     backend = backend_for(world_size=2)
     cases = {
         "a row each": ([[SHORT]], [[LONG]]),
@@ -48,3 +50,7 @@ if __name__ == "__main__":
             gradient(backend, shares[backend.rank]), Path(sys.argv[1], f"{name} {backend.rank}")
         )
     backend.close()
+
+
+if __name__ == "__main__":
+    run()

@@ -2,7 +2,6 @@ import json
 import subprocess
 import sys
 import threading
-import time
 from dataclasses import replace
 
 import psutil
@@ -22,7 +21,7 @@ from companion.workflows.bench.processes import time_ranks
 from companion.workflows.bench.steps import Steps
 from companion.workflows.plan.machine import Machine
 from companion.workflows.plan.memory import MARGIN, memory
-from tests.helpers import SMALL
+from tests.helpers import SMALL, wait_until
 
 CPU = torch.device("cpu")
 
@@ -32,6 +31,7 @@ def pretend(monkeypatch, kind, gib):
     monkeypatch.setattr(choosing, "this_machine", lambda _, n: replace(machine, world_size=n))
 
 
+@pytest.mark.slow
 def test_two_real_processes_and_a_report_that_names_no_path(cli, tmp_path, monkeypatch):
     file = tmp_path / "private-name.yaml"
     file.write_text(recipe_as_yaml(load_recipe("tiny", SMALL)))
@@ -164,14 +164,13 @@ def test_a_killed_process_is_named_and_the_other_is_ended():
     earlier, ranks = set(psutil.Process().children()), []
 
     def kill_one():
-        deadline = time.monotonic() + 60
-        while len(ranks) < 2 and time.monotonic() < deadline:
-            ranks[:] = set(psutil.Process().children()) - earlier
+        wait_until(lambda: len(set(psutil.Process().children()) - earlier) == 2)
+        ranks[:] = set(psutil.Process().children()) - earlier
         ranks[0].kill()
 
     threading.Thread(target=kill_one).start()
     with pytest.raises(TrainingFailed, match=r"Process \d was ended by SIGKILL"):
-        time_ranks(load_recipe("tiny", SMALL), [CPU, CPU], 60, local_environment(2))
+        time_ranks(load_recipe("tiny", SMALL), [CPU, CPU], 600, local_environment(2))
     assert not any(rank.is_running() for rank in ranks)
 
 

@@ -171,12 +171,18 @@ def test_gpus_that_are_available_and_then_raise_or_abort(plant):
 
 
 @pytest.mark.slow
-def test_an_all_reduce_that_hangs_is_ended_and_its_cure_is_tried(plant):
+def test_an_all_reduce_that_hangs_is_ended_and_its_cure_is_tried(plant, monkeypatch):
+    def patient_with_the_cure(devices, seconds, variables):
+        return attempt(devices, 600 if "NCCL_P2P_DISABLE" in variables else seconds, variables)
+
+    module = sys.modules[judge_all_reduce.__module__]
+    attempt = module._all_reduce
+    monkeypatch.setattr(module, "_all_reduce", patient_with_the_cure)
     plant(sitecustomize=STUCK_RANK)
     before = set(psutil.Process().children())
-    finding = judge_all_reduce(["cpu", "cpu"], Machine(platform.system()), seconds=10)
+    finding = judge_all_reduce(["cpu", "cpu"], Machine(platform.system()), seconds=2)
     assert finding.status == "problem"
-    assert "hangs: no answer in 10 s" in finding.message
+    assert "hangs: no answer in 2 s" in finding.message
     assert finding.commands == ["export NCCL_P2P_DISABLE=1", "export NCCL_DEBUG=INFO"]
     assert ("iommu=pt" in finding.cure) == (sys.platform == "linux")
     assert set(psutil.Process().children()) <= before

@@ -17,8 +17,17 @@ from companion.model.reward import RewardModel
 from companion.tokenizer import Tokenizer, save_tokenizer
 from companion.tokenizer.chat import CHATML
 from companion.workflows.export import export_gguf
-from tests.helpers import assert_close, exchange, metrics, random_llama, train, weights, write_jsonl
-from tests.inference.llama_cpp import free_port, program, serving
+from tests.helpers import (
+    assert_close,
+    exchange,
+    free_port,
+    metrics,
+    random_llama,
+    train,
+    weights,
+    write_jsonl,
+)
+from tests.inference.llama_cpp import program, serving
 from tests.workflows.upload_hub import NAME, TOKEN, upload_hub
 
 gguf = pytest.importorskip("gguf")

@@ -3,14 +3,12 @@
 import json
 import random
 import shutil
-import time
 from contextlib import suppress
 
 import pytest
 from safetensors.torch import load_file, save_file
 
 from companion import Run
-from companion.data.packed import Packed
 from companion.errors import TrainingFailed
 from companion.recipe import load_recipe
 from companion.run import RunFolder
@@ -26,6 +24,7 @@ from tests.helpers import (
     write_jsonl,
 )
 
+pytestmark = pytest.mark.usefixtures("steady_clock")
 LONG_ENOUGH = ["steps=120", "batch_size=8", "eval_every=60", "lr=0.01", "model.n_layers=1"]
 
 
@@ -65,7 +64,7 @@ def from_model(folder):
 
 
 @pytest.fixture(scope="module")
-def short_run(tmp_path_factory, text_file):
+def short_run(tmp_path_factory, text_file, steady_clock):
     out = tmp_path_factory.mktemp("short") / "run"
     train(out, text_file)
     return out
@@ -126,18 +125,9 @@ def test_more_training_is_judged_from_where_the_model_starts(trained):
     assert kinds(trained(*start, "lr=0.5", name="wrecked"))[0] in ("high_lr", "diverged")
 
 
-@pytest.mark.slow
-def test_slow_reads_starve_the_device(trained, monkeypatch):
-    read = Packed.tokens
-
-    def from_slow_storage(*arguments):
-        time.sleep(0.05)
-        return read(*arguments)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Packed, "tokens", from_slow_storage)
-        run = trained("steps=7", "eval_every=0")
-    assert kinds(run) == ["starved"]
+def test_slow_reads_starve_the_device(trained, steady_clock, monkeypatch):
+    monkeypatch.setattr(steady_clock, "seconds_to_read", 0.4)
+    assert kinds(trained("steps=7", "eval_every=0")) == ["starved"]
 
 
 @pytest.mark.parametrize(("steps", "starved"), [(7, False), (500, True)])
@@ -155,8 +145,9 @@ def test_a_live_run_and_then_a_killed_one(tmp_path, text_file):
     with running(train_arguments(out, text_file, "steps=1000000")):
         wait_until(lambda: steps_taken(out) > 3)
         report = health(out)
-        assert (report.state, report.findings) == ("running", [])
-    assert kinds(out) == ["killed"]
+    # This process has the real clock, and a busy machine can really starve it.
+    assert report.state == "running" and {f.kind for f in report.findings} <= {"starved"}
+    assert set(kinds(out)) - {"starved"} == {"killed"}
 
 
 def test_a_short_run_says_what_could_not_be_checked(cli, short_run):

@@ -9,6 +9,8 @@ from companion.run import RunFolder
 from companion.workflows.health import health
 from tests.helpers import story_texts, train, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("steady_clock")
+
 
 @pytest.fixture
 def kinds_of(tmp_path):

@@ -1,8 +1,13 @@
 import json
+import os
 
 import pytest
 
+from companion.course.book.checks import LESSONS_CACHE
 from companion.hub import find_model
+from companion.inference import load
+from companion.workflows.course_model import course_model
+from companion.workflows.story_questions import answer_rates
 from tests.helpers import assert_close, weights
 
 BRIEF = ["steps=4", "batch_size=2", "eval_every=4", "seq_len=64"]
@@ -33,8 +38,11 @@ def test_somebody_elses_model_is_not_overwritten(cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_first_model_reads_its_answers_from_the_story(cli, tmp_path):
-    report = json.loads(cli("quickstart", "--out", tmp_path, "--json").out)
+def test_the_first_model_reads_its_answers_from_the_story(monkeypatch):
+    """The course's own model has quickstart's recipes. `run.py test --all` has just trained it."""
+    if lessons_cache := os.environ.get(LESSONS_CACHE):
+        monkeypatch.setenv("COMPANION_CACHE", lessons_cache)
+    report = answer_rates(*load(course_model(fine_tuned=True)))
     assert report["accuracy"] >= 0.8
     assert report["blind_guess"] < 0.1
 

@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -20,67 +21,97 @@ from companion.course.book.render import render
 from companion.errors import CompanionError
 
 LINT_IMPORTS = "from importlinter.cli import lint_imports_command; lint_imports_command()"
-# Most of a test or a lesson keeps only one core busy, so two at once finish much sooner.
-TWO_AT_ONCE = ["-m", "pytest", "--numprocesses=2", "--dist=loadfile"]
+QUICK, SLOW = "not slow and not browser and not gpu", "(slow or gpu) and not browser"
+LESSONS_CACHE = "_COMPANION_LESSONS_CACHE"  # tells the slow tests where the lessons' models are
+
+Checks = dict[str, Callable[[], bool]]
 
 
 def run_checks(project: Project, everything: bool) -> int:
-    def python(*arguments: str) -> Callable[[], bool]:
-        command = [sys.executable, *arguments]
-        return lambda: subprocess.call(command, cwd=project.root, env=half_the_cores()) == 0
+    def tool(*arguments: str) -> Callable[[], bool]:
+        return partial(run_tool, project, arguments)
 
-    checks = {
-        "lint": python("-m", "ruff", "check", "."),
-        "format": python("-m", "ruff", "format", "--check", "."),
-        "types": python("-m", "mypy"),
-        "imports": python("-c", LINT_IMPORTS),
-        "quick tests": python(*TWO_AT_ONCE, "-m", "not slow and not browser and not gpu"),
-    }
-    if everything:
-        checks |= {
-            "slow tests": python(*TWO_AT_ONCE, "-m", "(slow or gpu) and not browser"),
-            "lessons": partial(run_lessons, project),
-            "book": partial(build_strictly, project),
-            "browser tests": python(*TWO_AT_ONCE, "-m", "browser"),
-        }
-    return run_in_turn(checks)
+    def tests(marks: str, workers: int, deal: str = "loadfile") -> Callable[[], bool]:
+        command = [*pytest(workers, deal), "-m", marks]
+        variables = for_tests() | {LESSONS_CACHE: str(cache)}
+        return lambda: subprocess.call(command, cwd=project.root, env=variables) == 0
 
-
-def half_the_cores() -> dict[str, str]:
-    return {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // 2)), **os.environ}
-
-
-def run_in_turn(checks: dict[str, Callable[[], bool]]) -> int:
-    summary, failed = [], False
-    for name, check in checks.items():
-        note(f"\n== {name} ==")
-        started = time.monotonic()
-        try:
-            passed = check()
-        except CompanionError as error:
-            note(str(error))
-            passed = False
-        failed |= not passed
-        seconds = time.monotonic() - started
-        summary.append(f"{'passed' if passed else 'FAILED'}  {name:<14}{seconds:5.0f} s")
-    print("", *summary, sep="\n")
-    return int(failed)
+    with tempfile.TemporaryDirectory(prefix="cache ", ignore_cleanup_errors=True) as temporary:
+        cache = Path(temporary, "lessons")
+        stages: list[Checks] = [
+            {
+                "lint": tool("-m", "ruff", "check", "."),
+                "format": tool("-m", "ruff", "format", "--check", "."),
+                "imports": tool("-c", LINT_IMPORTS),
+            },
+            {"types": tool("-m", "mypy"), "quick tests": tests(QUICK, 2)},
+        ]
+        if everything:  # much of these is waiting for other processes, so three share two cores
+            stages += [
+                {"lessons": partial(run_lessons, project, cache)},
+                {"book": partial(build_strictly, project), "slow tests": tests(SLOW, 3)},
+                {"browser tests": tests("browser", 2, "worksteal")},
+            ]
+        return run_in_stages(stages)
 
 
-def run_lessons(project: Project) -> bool:
+def run_tool(project: Project, arguments: tuple[str, ...]) -> bool:
+    """It runs beside other checks, so it prints all at once, and only if it has found a fault."""
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, cwd=project.root, capture_output=True)
+    if done.returncode:
+        note((done.stdout + done.stderr).decode(errors="replace"))
+    return done.returncode == 0
+
+
+def pytest(workers: int, deal: str = "loadfile") -> list[str]:
+    options = [f"--numprocesses={workers}", f"--dist={deal}", "--no-loadscope-reorder"]
+    return [sys.executable, "-m", "pytest", *options]
+
+
+def for_tests() -> dict[str, str]:
+    """Each worker gets half of the cores. Hundreds of processes start, so they keep bytecode."""
+    threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // 2))}
+    return threads | dict(os.environ) | {"PYTHONDONTWRITEBYTECODE": ""}
+
+
+def run_in_stages(stages: list[Checks]) -> int:
+    """The checks of one stage run at the same time."""
+    results: dict[str, tuple[bool, float]] = {}
+    for checks in stages:
+        note(f"\n== {', '.join(checks)} ==")
+        with ThreadPoolExecutor(len(checks)) as pool:
+            results |= zip(checks, pool.map(timed, checks.values()), strict=True)
+    print()
+    for name, (passed, seconds) in results.items():
+        print(f"{'passed' if passed else 'FAILED'}  {name:<14}{seconds:5.0f} s")
+    return int(not all(passed for passed, _ in results.values()))
+
+
+def timed(check: Callable[[], bool]) -> tuple[bool, float]:
+    started = time.monotonic()
+    try:
+        passed = check()
+    except CompanionError as error:
+        note(str(error))
+        passed = False
+    return passed, time.monotonic() - started
+
+
+def run_lessons(project: Project, cache: Path) -> bool:
     """Run each lesson under nbmake, alone in a folder, and keep its outputs for the book."""
     outputs, package = Outputs(project.build), package_digest(project.root)
     # Not under _build, which nbmake skips.
     with tempfile.TemporaryDirectory(prefix="lessons ", ignore_cleanup_errors=True) as temporary:
         folder = Path(temporary).resolve()
         staged = stage(project, folder)
-        command = [sys.executable, *TWO_AT_ONCE, "--nbmake", "--overwrite", "-v", "--durations=0"]
+        command = [*pytest(3), "--nbmake", "--overwrite", "-v", "--durations=0"]
         command += [f"--nbmake-timeout={SECONDS_PER_CELL}", f"--rootdir={folder}"]
         with own_kernel():
             status = subprocess.call(
                 [*command, *map(str, staged.values())],
                 cwd=folder,
-                env=half_the_cores() | {"COMPANION_CACHE": str(folder / "cache")},
+                env=for_tests() | {"COMPANION_CACHE": str(cache)},
             )
         for name, path in staged.items():
             executed = lesson.read(path)

@@ -11,10 +11,13 @@ import torch.distributed as dist
 from transformers.integrations import unset_hf_deepspeed_config
 
 from companion.cli import main
+from companion.startup import clean_exit
 from companion.train.hf import trainer
 from tests.train.hf.models import rewind
 
-if __name__ == "__main__":
+
+@clean_exit()
+def run():
     dist.destroy_process_group = lambda: None  # keep it for the next run
     commands, arguments = json.loads(Path(sys.argv[1]).read_text()), trainer.OneDeviceArguments
     for number, command in enumerate(commands):
@@ -32,3 +35,7 @@ if __name__ == "__main__":
                 raise
         os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)  # what a `Trainer` leaves behind
         unset_hf_deepspeed_config()
+
+
+if __name__ == "__main__":
+    run()

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -29,10 +28,11 @@ from tests.helpers import (
     OUR_TESTS,
     TORCHRUN,
     assert_close,
+    free_port,
     has_ended,
     losses,
     metrics,
-    steps_taken,
+    pause_at,
     wait_until,
     weights,
 )
@@ -67,11 +67,6 @@ QWEN = ["zero_stage=3", "activation_checkpointing=true"]
 
 def command(out, data, *settings):
     return ["train", "tiny", *SETTINGS, *SFT, f"data.train={data}", *settings, "--out", str(out)]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @pytest.fixture(scope="module")
@@ -191,15 +186,16 @@ def test_killed_under_deepspeed_and_resumed_under_accelerate(runs, qwen, tmp_pat
     place = ["--num_gpus=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
     deepspeed = [sys.executable, "-m", "deepspeed.launcher.runner", *place, "--module", "companion"]
     arguments = command(out, runs.data, f"init_from={qwen}", *QWEN)
-    launcher, family = psutil.Popen([*deepspeed, *arguments], env=local_environment(2)), []
+    variables = local_environment(2) | pause_at(tmp_path, "metrics.jsonl", 6)
+    launcher, family = psutil.Popen([*deepspeed, *arguments], env=variables), []
     try:
-        wait_until(lambda: steps_taken(out) >= 1 or launcher.poll() is not None, seconds=900)
+        wait_until(lambda: (tmp_path / "paused").exists() or launcher.poll() is not None)
         family = launcher.children(recursive=True)
         victim = next(member for member in family if member.environ().get("RANK") == "1")
-        wait_until(lambda: steps_taken(out) >= 5)
         victim.kill()
-        assert launcher.wait(120)
-        wait_until(lambda: all(map(has_ended, family)), seconds=60)
+        (tmp_path / "paused").unlink()
+        assert launcher.wait()
+        wait_until(lambda: all(map(has_ended, family)))
     finally:
         for process in (launcher, *family):
             with suppress(psutil.NoSuchProcess):
