@@ -98,7 +98,9 @@ class Environment:
 
     def install_course(self, what: str, extras: list[str], torch: str, packages: Path) -> None:
         course = ["--editable", f".[{','.join(extras)}]", *self.pins()]
-        if self.installer.uv(f"Installing {what}", *course):
+        # Where Python may not keep bytecode, each process would compile Transformers again.
+        compiled = ["--compile-bytecode"] if sys.dont_write_bytecode and "lessons" in extras else []
+        if self.installer.uv(f"Installing {what}", *course, *compiled):
             return
         # pip takes a borrowed package for an installed one.
         own = [name for extra in extras for name in NEVER_BORROWED.get(extra, [])]

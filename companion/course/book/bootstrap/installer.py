@@ -45,8 +45,6 @@ class Installer:
         without_torch.write_text("torch; sys_platform == 'never'\n", encoding="ascii")
         command = [uv, "pip", "install", "--python", str(self.python), *arguments]
         command += ["--override", str(without_torch.relative_to(self.root))]
-        if sys.dont_write_bytecode:  # or every import would compile its module again
-            command.append("--compile-bytecode")
 
         settings = self.pip_settings()
         if settings.get("no-index", "0").lower() not in ("0", "false", "no", "off"):
