@@ -3,10 +3,7 @@
 import hashlib
 import json
 import os
-import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -63,54 +60,7 @@ def write_text(path: Path, text: str) -> None:
     draft = draft_of(path)
     draft.write_text(text, encoding="utf-8", newline="\n")
     flush_to_disk(draft)
-    _rename(draft, path)
-
-
-@contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """Yield a draft folder, which takes the name `path` only once it is whole."""
-    draft = draft_of(path)
-    old = path.with_name(f".{path.name}.old")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        for file in draft.iterdir():
-            flush_to_disk(file)
-        if path.exists():
-            shutil.rmtree(old, ignore_errors=True)
-            _rename(path, old)
-        _rename(draft, path)
-        shutil.rmtree(old, ignore_errors=True)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def remove_folder(path: Path) -> None:
-    """Hide a folder before deleting it, so that a crash cannot leave half of it in view."""
-    old = path.with_name(f".{path.name}.old")
-    shutil.rmtree(old, ignore_errors=True)
-    _rename(path, old)
-    shutil.rmtree(old, ignore_errors=True)
-
-
-@contextmanager
-def output_folder(path: Path) -> Iterator[Path]:
-    """`new_folder` for a place that the user names. If it exists, empty, it is filled and not
-    replaced, since it may be a mount point or a shell's working folder."""
-    refuse_to_overwrite(path)
-    target = path / "output" if path.exists() else path.resolve()
-    with new_folder(target) as draft:
-        yield draft
-    if target.parent == path:
-        for file in target.iterdir():
-            _rename(file, path / file.name)
-        target.rmdir()
-
-
-def refuse_to_overwrite(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise CompanionError(f"{path} already exists and is not empty. Choose a new folder.")
+    rename(draft, path)
 
 
 def flush_to_disk(path: Path) -> None:
@@ -118,7 +68,7 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def _rename(source: Path, target: Path) -> None:
+def rename(source: Path, target: Path) -> None:
     for _ in range(20):
         try:
             source.replace(target)

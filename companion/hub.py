@@ -1,7 +1,10 @@
 """Turn what a user calls a model or a tokenizer into a local folder."""
 
+import os
 import re
 from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
 
 from companion.console import note
 from companion.errors import CompanionError, first_line
@@ -13,11 +16,37 @@ TOKENIZER_FILES = [
     "tokenizer.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
     "generation_config.json",
 ]
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SECONDS_TO_ANSWER = 10
+TOKEN_WITHHELD = (
+    "Your token is not sent to the mirror in HF_ENDPOINT. If you trust it with that, set "
+    "HF_HUB_DISABLE_IMPLICIT_TOKEN=0."
+)
+
+
+def hub_client() -> Any:
+    """`huggingface_hub`, which we first tell to keep the user's token from a third party's mirror.
+
+    It would send the token to any HF_ENDPOINT. `datasets` follows the same setting.
+    """
+    import huggingface_hub
+    from huggingface_hub import constants
+
+    if withholds_token():
+        constants.HF_HUB_DISABLE_IMPLICIT_TOKEN = True
+    return huggingface_hub
+
+
+def withholds_token() -> bool:
+    from huggingface_hub import constants
+
+    is_mirror = urlsplit(constants.ENDPOINT).hostname != "huggingface.co"
+    return is_mirror and not os.environ.get("HF_HUB_DISABLE_IMPLICIT_TOKEN")
 
 
 def is_hub_name(name: str) -> bool:
@@ -114,8 +143,7 @@ def _download(name: str, weights: bool) -> Path:
     """A copy that is already here is used without asking the network."""
     if not is_hub_name(name):
         raise CompanionError(f"{name} does not exist. Give a folder, or a hub name as owner/name.")
-    import huggingface_hub as hub
-
+    hub = hub_client()
     cached = hub.try_to_load_from_cache(name, "tokenizer_config.json")
     if isinstance(cached, str):
         folder = Path(cached).parent
@@ -143,7 +171,7 @@ def _download(name: str, weights: bool) -> Path:
             set(wanted) & set(files),
             key=lambda file: (file == ADAPTER_WEIGHTS, file == "tokenizer_config.json"),
         ):
-            folder = Path(hub.hf_hub_download(name, file)).parent
+            folder = Path(hub.hf_hub_download(name, file)).parents[file.count("/")]
         if not {"config.json", ADAPTER_CONFIG, *TOKENIZER_FILES} & set(files):
             raise CompanionError("it holds no config.json and no tokenizer")
         return folder
@@ -152,4 +180,6 @@ def _download(name: str, weights: bool) -> Path:
             f"{name} is not a folder here, and could not be fetched from the hub "
             f"({first_line(error)}). Check the name and the network. A gated model needs "
             "`hf auth login`, and HF_ENDPOINT selects a mirror."
+            + f" {TOKEN_WITHHELD}"
+            * withholds_token()
         ) from error

@@ -3,7 +3,7 @@
 recipe.yaml    every setting, with the defaults filled in
 status.json    the format version, the state, and the error if there was one
 env.json       versions, devices, and the backend, world size and dtype that really ran
-data.json      which packed data the run reads
+data.json      which packed data the run reads, and the commit of each hub data set
 metrics.jsonl  one object for each logged step
 samples.jsonl  what the model wrote at each evaluation
 tokenizer/  logs/  checkpoints/step-000500/  model/
@@ -28,8 +28,19 @@ from companion.errors import CompanionError
 from companion.files import read_json, refuse_newer, write_json
 from companion.slurm_job import SlurmJob
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a run of version 1 holds data out by its place, and not by its content
 LIVE_STATES = ("preparing", "running")
+
+
+def is_run(folder: Path) -> bool:
+    """Other programs write a status.json too."""
+    run = RunFolder(folder)
+    if not run.exists():
+        return run.launch_log.exists() and (run._lock.exists() or (folder / "job.sh").exists())
+    try:
+        return read_json(run.status).keys() >= {"format_version", "state", "updated"}
+    except CompanionError:
+        return False
 
 
 class RunFolder:

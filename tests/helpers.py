@@ -17,9 +17,10 @@ from safetensors.torch import load_file
 from companion.data.stories import story
 from companion.jsonl import read_records
 from companion.launch.foreground import train_in_foreground
-from companion.model import Llama, LlamaConfig
+from companion.model import Llama, LlamaConfig, save_model
 from companion.recipe import load_recipe
 from companion.run import RunFolder
+from companion.tokenizer import save_tokenizer
 
 # `tiny`, made small enough for a step to take milliseconds.
 SMALL = [
@@ -89,6 +90,16 @@ def random_llama(seed=0, **changes):
             if "q_proj" in name or "k_proj" in name:
                 weight.mul_(2.5)
     return model.eval()
+
+
+def save_base(folder, tokenizer, tied=True):
+    """A base model. Its control tokens are twins of 40 unused ones, as in SmolLM2-135M."""
+    model = random_llama(vocab_size=tokenizer.vocab_size, tie_embeddings=tied)
+    for table in (model.model.embed_tokens.weight, model.lm_head.weight):
+        table.data[1:46] = table.data[1].clone()
+    save_model(model, folder)
+    save_tokenizer(tokenizer, folder)
+    return folder
 
 
 def train(out, data, *overrides, recipe="tiny", nproc=None):

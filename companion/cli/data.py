@@ -13,7 +13,7 @@ from companion.cli.reading import Columns, Documents, Encoding, Files, SkipBad, 
 from companion.cli.training import AsJson
 from companion.console import note, warn
 from companion.errors import CompanionError
-from companion.files import refuse_to_overwrite
+from companion.folders import refuse_to_overwrite
 
 commands = typer.Typer(rich_markup_mode=None)
 STAND_IN_VOCABULARY, STAND_IN_CHARACTERS = 2048, 500_000
@@ -70,7 +70,8 @@ def inspect(
     report = inspection.inspect(source, chosen, seq_len, max_records)
     source.report()
     if not report["complete"]:
-        note(f"Reading stopped at --max-records {max_records}.")
+        limit = inspection.most_characters(max_records)
+        note(f"Reading stopped at --max-records {max_records}, or at {limit:,} characters.")
     if as_json:
         return print(json.dumps(report))
     _print_counts(report)

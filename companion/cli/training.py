@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from companion.cli.reading import Columns, Documents, Encoding, SampleChars, SkipBad, open_source
 from companion.console import note, warn
-from companion.files import output_folder, refuse_to_overwrite
+from companion.folders import output_folder, refuse_to_overwrite
 from companion.recipe import builtin_recipes, load_recipe
 from companion.startup import import_torch
 
@@ -63,7 +63,7 @@ def prepare(recipe: RecipeName, overrides: Overrides = None) -> None:
     from companion.train import prepare as preparing
 
     preparing.check_model(settings)
-    prepared = preparing.prepare(settings, preparing.open_sources(settings), own_tokenizer=None)
+    prepared = preparing.prepare(settings, preparing.open_sources(settings), resumed=None)
     print(prepared.train.folder)
 
 

@@ -21,6 +21,13 @@ TopK = Annotated[int, Option(help="Sample from the K best tokens. 0 keeps all.")
 TopP = Annotated[float, Option(help="Sample from the fewest tokens that add up to P.")]
 MaxNewTokens = Annotated[int, Option(help="The most tokens to write.")]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+RepetitionPenalty = Annotated[
+    float | None,
+    Option(help="Above 1, tokens that were used are less likely. Default: the model's."),
+]
+Stop = Annotated[
+    list[str] | None, Option(help="End at this text. Can be repeated. Default: the model's.")
+]
 Device = Annotated[Literal["auto", "cpu", "cuda", "mps"], Option(help="cuda covers ROCm too.")]
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16", "float16", "int8"],
@@ -40,6 +47,8 @@ def generate(
     beams: Annotated[int, Option(help="Above 1, beam search takes the place of sampling.")] = 1,
     max_new_tokens: MaxNewTokens = 200,
     seed: Seed = None,
+    repetition_penalty: RepetitionPenalty = None,
+    stop: Stop = None,
     device: Device = "auto",
     dtype: Dtype = "auto",
     attention: Attention = "fused",
@@ -59,6 +68,8 @@ def generate(
         beams=beams,
         max_new_tokens=max_new_tokens,
         seed=seed,
+        repetition_penalty=repetition_penalty,
+        stop=tuple(stop) if stop else None,
     )
     request: Prompt = _typed(prompt)
     if chat:
@@ -80,6 +91,8 @@ def chat(
     top_p: TopP = 1.0,
     max_new_tokens: MaxNewTokens = 200,
     seed: Seed = None,
+    repetition_penalty: RepetitionPenalty = None,
+    stop: Stop = None,
     device: Device = "auto",
     dtype: Dtype = "auto",
     attention: Attention = "fused",
@@ -90,7 +103,13 @@ def chat(
     from companion.inference.chat import Chat
 
     sampling = Sampling(
-        temperature=temperature, top_k=top_k, top_p=top_p, max_new_tokens=max_new_tokens, seed=seed
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        max_new_tokens=max_new_tokens,
+        seed=seed,
+        repetition_penalty=repetition_penalty,
+        stop=tuple(stop) if stop else None,
     )
     llama, tokenizer = load(model, device, dtype, attention=attention)
     conversation = Chat(llama, tokenizer, sampling, _typed(system or ""))

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from companion.data.packed import Packed
+from companion.data.packed import Excerpt, Packed
 from companion.data.records import Conversation
 
 IGNORE = -100  # a target that adds nothing to the loss
@@ -65,7 +65,7 @@ class Rows(Protocol):
 class Windows:
     """Text from token `start` to token `stop`, cut into rows of `seq_len`."""
 
-    packed: Packed
+    packed: Packed | Excerpt
     seq_len: int
     start: int
     stop: int

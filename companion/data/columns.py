@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from companion.data.layouts import PART_OF, PARTS, has_layout
-from companion.data.rows import BadRecord, plain_key, shown, text_of
+from companion.data.rows import BadRecord, UnderUnknownHeader, plain_key, shown, text_of
 from companion.data.turns import is_turn
 from companion.errors import CompanionError, did_you_mean
 
@@ -85,8 +85,21 @@ def suggestion(row: dict[str, Any]) -> str:
             "record, and say which key is which with --columns text=KEY, or "
             "--columns prompt=KEY,response=KEY."
         )
+    by_number = "--columns text=1" if len(row) < 2 else "--columns prompt=1,response=2"
+    if isinstance(row, UnderUnknownHeader) and not all(map(_could_be_a_name, row)):
+        return (
+            "The first line does not look like a header. Add one or, if the table has none, "
+            f"name its columns by number, as in {by_number}."
+        )
     quoted = [m if re.fullmatch(r"[\w=,.-]+", m) else f'"{shown(m, 100)}"' for m in mappings]
     return (
         f"Say which column is which, as in --columns {' or --columns '.join(quoted)}. In a "
         f"recipe, that is data.columns={quoted[-1]}."
+    ) + isinstance(row, UnderUnknownHeader) * (
+        " If those keys are really the first record, and the table has no header, give the "
+        "columns by number instead: 1, 2 and so on."
     )
+
+
+def _could_be_a_name(cell: str) -> bool:
+    return bool(re.fullmatch(r"[^\W\d][\w.()/:#-]*( [\w()/:#-]+){,2}", cell)) and cell[-1] != "."

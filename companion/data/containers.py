@@ -61,9 +61,11 @@ class Member:
         return copy
 
 
-def members(path: Path) -> Iterator[Member]:
+def members(path: Path, left_out: list[str] | None = None) -> Iterator[Member]:
+    """`left_out` gets the names of an archive's hidden files and links."""
     with path.open("rb") as file:
-        yield from _unwrap(_member(str(path), path.name, file, path), path.name, layers=0)
+        whole = _member(str(path), path.name, file, path)
+        yield from _unwrap(whole, path.name, 0, [] if left_out is None else left_out)
 
 
 def _member(name: str, file_name: str, file: Any, path: Path | None = None) -> Member:
@@ -76,19 +78,21 @@ def _member(name: str, file_name: str, file: Any, path: Path | None = None) -> M
     return Member(name, PurePosixPath(file_name).suffix.lower(), next(rest, b""), rest, path)
 
 
-def _unwrap(outer: Member, file_name: str, layers: int) -> Iterator[Member]:
+def _unwrap(outer: Member, file_name: str, layers: int, left_out: list[str]) -> Iterator[Member]:
     if layers > MOST_LAYERS:
         raise CompanionError(f"{outer.name} is packed over {MOST_LAYERS} deep. Unpack it first.")
     if file := _decompressed(outer):
         if outer.suffix in COMPRESSED_SUFFIXES:
             file_name = file_name[: -len(outer.suffix)]
-        yield from _unwrap(_member(outer.name, file_name, file), file_name, layers + 1)
+        yield from _unwrap(_member(outer.name, file_name, file), file_name, layers + 1, left_out)
     elif (is_zip := outer.head[:4] in (b"PK\3\4", b"PK\5\6")) or _is_tar(outer.head):
         found = False
         for inside, file in _zipped(outer) if is_zip else _tarred(outer):
-            if not any(map(_is_hidden, PurePosixPath(inside).parts)):
+            if file is None or any(map(_is_hidden, PurePosixPath(inside).parts)):
+                left_out.append(inside)
+            else:
                 member, found = _member(f"{outer.name}/{shown(inside, 200)}", inside, file), True
-                yield from _unwrap(member, inside, layers + 1)
+                yield from _unwrap(member, inside, layers + 1, left_out)
         if not found:
             raise CompanionError(f"The archive {outer.name} holds no files.")
     else:
@@ -146,11 +150,11 @@ def _zipped(member: Member) -> Iterator[tuple[str, IO[bytes]]]:
                     yield entry.filename, inside
 
 
-def _tarred(member: Member) -> Iterator[tuple[str, IO[bytes]]]:
+def _tarred(member: Member) -> Iterator[tuple[str, IO[bytes] | None]]:
     with _damage(member.name), tarfile.open(fileobj=member.stream(), mode="r|") as archive:
         for entry in archive:
-            if entry.isfile() and (file := archive.extractfile(entry)):
-                yield entry.name, file
+            if not entry.isdir():
+                yield entry.name, archive.extractfile(entry) if entry.isfile() else None
     for _ in member.rest:  # a checksum comes at the very end
         pass
 

@@ -32,6 +32,10 @@ class Decoded:
         has_mark = marked in ("utf-8-sig", "utf-16", "utf-32")
         self.encoding = marked if has_mark else encoding or (marked if marked != "utf-8" else None)
         start = member.head[:4096].decode(self.encoding or "ascii", "replace")
+        if start.startswith("{\\rtf"):
+            raise CompanionError(
+                f"{self.name} is Rich Text (RTF), which is mostly markup. Save it as plain text."
+            )
         if member.head.startswith(NOT_TEXT) or start.count("\0") > 2:
             raise CompanionError(
                 f"{self.name} is neither plain text nor a kind of data file that we read. Save it "

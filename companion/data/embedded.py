@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from zlib import crc32
 
 from companion.data import python_docs, stories
-from companion.data.records import Conversation, Preference, Record, Text
+from companion.data.parsing import Check
+from companion.data.records import Conversation, Preference, Record, Text, as_text
 from companion.errors import CompanionError, did_you_mean
 
 STORY_COUNTS = {"train": 20_000, "val": 500, "test": 500}
@@ -27,12 +28,12 @@ class Stories:
     def fingerprint(self) -> str:
         return f"stories {stories.VERSION} {self.split} {STORY_COUNTS[self.split]}"
 
-    def records(self, chat: bool) -> Iterator[Record]:
+    def records(self, chat: bool, check: Check | None = None) -> Iterator[Record]:
         for index in range(STORY_COUNTS[self.split]):
             story = stories.story(index, self.split)
             question = story.questions[index % len(story.questions)]
             if not chat:
-                yield Text(story.text)
+                yield Text(story.text, as_conversation=as_text(_interview(story, index)).text)
             elif self.form == "pairs":
                 *prompt, right = story.conversation(question)
                 yield Preference([*prompt], [right], [right | {"content": question.wrong_answer}])
@@ -58,5 +59,5 @@ class PythonDocs:
     def fingerprint(self) -> str:
         return f"python-docs {sys.version}"
 
-    def records(self, chat: bool) -> Iterator[Record]:
+    def records(self, chat: bool, check: Check | None = None) -> Iterator[Record]:
         return map(Text, python_docs.documents())

@@ -17,7 +17,7 @@ from companion.data.packed import Packed
 from companion.data.records import Text, canonical
 from companion.data.sources import Reader, Source
 from companion.errors import CompanionError
-from companion.files import output_folder
+from companion.folders import output_folder
 from companion.tokenizer import Tokenizer, gpt2, save_tokenizer
 
 

@@ -2,23 +2,27 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby, islice
 from typing import Any
 
-from companion.data.records import Preference, Record, Text, as_conversation
+from companion.data.records import Preference, Record, Text, as_conversation, up_to
 from companion.data.sources import Reader, Source
+from companion.data.tokenizing import check_record
 from companion.errors import CompanionError
 from companion.tokenizer import Tokenizer
 
 RECORDS_AT_ONCE = 128
+MOST_CHARACTERS, FOR_EACH_RECORD = 20_000_000, 400  # more records may have more characters
 
 
 def inspect(source: Source, tokenizer: Tokenizer, seq_len: int, most: int) -> dict[str, Any]:
     """Read `most` records at most. A piece of a long document counts as one."""
+    characters = most_characters(most)
     counts, roles, lengths = Counter[str](), Counter[str](), list[int]()
     example, in_example = list[dict[str, Any]](), -1
-    records = iter(Reader(source, chat=True))
-    for record, ids, mask in _encoded(islice(records, most), tokenizer):
+    records = iter(Reader(source, chat=True, check=partial(check_record, tokenizer, True, None)))
+    for record, ids, mask in _encoded(up_to(characters, islice(records, most)), tokenizer):
         if isinstance(record, Text):
             lengths += [0] * record.starts
             lengths[-1] += len(ids)
@@ -62,6 +66,10 @@ def inspect(source: Source, tokenizer: Tokenizer, seq_len: int, most: int) -> di
     return report | {"complete": next(records, None) is None}
 
 
+def most_characters(records: int) -> int:
+    return max(MOST_CHARACTERS, FOR_EACH_RECORD * records)
+
+
 def _encoded(
     records: Iterator[Record], tokenizer: Tokenizer
 ) -> Iterator[tuple[Record, list[int], list[bool]]]:
@@ -69,14 +77,14 @@ def _encoded(
     while batch := list(islice(records, RECORDS_AT_ONCE)):
         plain = [record.to_encode(tokenizer) for record in batch if isinstance(record, Text)]
         talks = [as_conversation(record) for record in batch if not isinstance(record, Text)]
-        texts, chats = iter(tokenizer.encode_batch(plain)), iter(tokenizer.encode_chat_batch(talks))
+        texts, chats = iter(tokenizer.encode_batch(plain)), iter(tokenizer.encode_chat_rows(talks))
         for record in batch:
             if isinstance(record, Text):
                 ids = tokenizer.prefix_ids * record.starts + next(texts)
                 ids += [tokenizer.eos_id] * record.ends
                 yield record, ids, [True] * len(ids)
             else:
-                yield record, *next(chats)
+                yield from ((record, *row) for row in next(chats))
 
 
 def _spans(ids: list[int], mask: list[bool], tokenizer: Tokenizer) -> list[dict[str, Any]]:

@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-from companion.data.records import Conversation, Preference, Record, Text
+from companion.data.records import Conversation, Preference, Record, Text, as_text
 from companion.data.rows import BadRecord, plain_key, shown, text_of
 from companion.data.turns import (
+    REASONING_KEYS,
     from_cell,
+    is_false,
     is_transcript,
     is_turn,
     read_transcript,
@@ -14,6 +16,7 @@ from companion.data.turns import (
     turn,
     with_system,
 )
+from companion.tokenizer.messages import as_context
 
 # Each part of a record, and the keys that people give it.
 PARTS = {
@@ -23,10 +26,13 @@ PARTS = {
     "tools": ["tools", "functions"],
     "history": ["history"],
     "prompt": ["prompt", "instruction", "question", "query", "problem", "user", "human", "问题"],
+    "passage": ["passage", "premise"],
     "context": ["context", "input"],
     "response": ["response", "output", "completion", "answer", "solution", "assistant", "答案"],
-    "chosen": ["chosen", "chosen_response"],
-    "rejected": ["rejected", "rejected_response"],
+    "chosen": ["chosen", "chosen_response", "chosen_messages", "chosen_conversations"],
+    "rejected": ["rejected", "rejected_response", "rejected_messages", "rejected_conversations"],
+    "reasoning": list(REASONING_KEYS),
+    "label": ["label"],
 }
 PART_OF = {key: part for part, keys in PARTS.items() for key in keys}
 NAMES = {
@@ -105,25 +111,43 @@ def read_row(row: Any, chat: bool, prompts_alone: bool = False) -> tuple[Record,
 
 def _richest(fields: Fields, chat: bool) -> tuple[Record, str]:
     if fields.has("text") and not chat and fields.row.get("messages") is None:
-        return Text(fields.text("text")), "text"
+        return Text(fields.text("text"), as_conversation=_conversation_in(fields.row)), "text"
     if fields.has("chosen") or fields.has("rejected"):
         return _preference(fields), "preference pairs"
     if fields.has("messages"):
-        return _framed(fields.turns("messages"), fields), plain_key(fields.key("messages"))
+        turns = _framed(fields.turns("messages"), fields)
+        return _labelled(turns, fields), plain_key(fields.key("messages"))
     asks = "prompt" if "prompt" in fields.keys else "context"
     if asks in fields.keys and "response" in fields.keys:
         prompt, answers = _prompt(fields)
         layout = f"{plain_key(fields.key(asks))} and {plain_key(fields.key('response'))}"
-        turns = prompt + _answer(fields, "response", strip=answers)
-        if not any(turn["content"].strip() for turn in turns):  # such as a row of totals
+        answer = _answer(fields, "response", strip=answers)
+        if fields.has("reasoning") and fields.text("reasoning"):
+            answer = [{"reasoning_content": fields.text("reasoning"), **answer[0]}, *answer[1:]]
+        turns = prompt + answer
+        if not as_text(turns).text.strip():  # such as a row of totals
             raise BadRecord(f"its {layout} are both empty.")
-        return turns, layout
+        return _labelled(turns, fields), layout
     if "text" in fields.keys:
         return Text(fields.text("text")), "text"
     if "messages" in fields.keys:
         return fields.turns("messages"), "messages"
     keys = ", ".join(shown(key) for key in list(fields.row)[:30])
     raise NoLayout(f"no layout that we know has the keys {keys}." if keys else "it has no keys.")
+
+
+def _conversation_in(row: dict[str, Any]) -> str | None:
+    if len(row) == 1:
+        return None
+    record = read_row(row, chat=True)[0]
+    return None if isinstance(record, Text) else as_text(record).text
+
+
+def _labelled(turns: Conversation, fields: Fields) -> Conversation:
+    """Data for KTO holds bad answers too, with a `label` of false."""
+    if fields.has("label") and is_false(fields.value("label")):
+        return as_context(turns)
+    return turns
 
 
 def _prompt(fields: Fields) -> tuple[Conversation, bool]:
@@ -136,6 +160,8 @@ def _prompt(fields: Fields) -> tuple[Conversation, bool]:
         if [plain_key(fields.key(part)) for part in ("prompt", "context")] == ["user", "input"]:
             raise NoLayout('"user" could be the prompt, or the name of whoever wrote "input".')
         text = "\n\n".join(filter(None, [text, fields.text("context")]))
+    if fields.has("passage"):  # on a line before the question, as `eval` has it
+        text = "\n".join(filter(None, [fields.text("passage"), text]))
     if is_transcript(text) and text.rstrip().endswith("\nAssistant:"):
         return _framed(read_transcript(text)[:-1], fields), True
     return _framed([*_history(fields), turn("user", text)], fields), False
@@ -159,7 +185,7 @@ def _answer(fields: Fields, part: str, strip: bool) -> Conversation:
     value = fields.value(part)
     if _holds_turns(value):
         return fields.turns(part)
-    if is_turn(value):
+    if is_turn(value := from_cell(value)):
         return read_turns([value], fields.key(part))
     return [turn("assistant", fields.text(part).strip() if strip else fields.text(part))]
 
@@ -193,4 +219,5 @@ def _framed(turns: Conversation, fields: Fields) -> Conversation:
 
 
 def _holds_turns(value: Any) -> bool:
+    value = from_cell(value)
     return isinstance(value, list) and bool(value) and is_turn(value[0])

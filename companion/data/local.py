@@ -8,8 +8,9 @@ from companion.data.containers import COMPRESSED_SUFFIXES, Member, members
 from companion.data.decoding import BLOCK, UNREADABLE, Decoded
 from companion.data.documents import split_documents
 from companion.data.json_rows import json_rows, looks_like_json
-from companion.data.parsing import Options, Tally, parse_rows
+from companion.data.parsing import Check, Options, Tally, parse_rows
 from companion.data.records import Record
+from companion.data.rows import BadRecord, shown
 from companion.data.tables import Header, find_header, looks_like_table, table_rows
 from companion.errors import CompanionError
 from companion.files import file_digest
@@ -35,22 +36,24 @@ class LocalFile:
             way = {"text": way, "JSON": "jsonl"}[kind] if isinstance(kind, str) else "table"
         return f"{file_digest(self.path)} {way}"
 
-    def records(self, chat: bool) -> Iterator[Record]:
-        self.tally = Tally()
-        for member in members(self.path):
+    def records(self, chat: bool, check: Check | None = None) -> Iterator[Record]:
+        self.tally, left_out = Tally(), list[str]()
+        for member in members(self.path, left_out):
             if format := arrow_kind(member.head):
                 self.tally.formats[format] += 1
                 rows = arrow_rows(member)
-                yield from parse_rows(rows, member.name, self.options, self.tally, chat)
+                yield from parse_rows(rows, member.name, self.options, self.tally, chat, check)
                 continue
             text = Decoded(member, self.options.encoding, self.tally.notes)
             kind = self._kind(member, text)
             self.tally.formats[kind if isinstance(kind, str) else "table"] += 1
             if kind == "text":
-                yield from self._documents(member, text)
+                yield from self._documents(member, text, check)
             else:
                 rows = json_rows(text) if isinstance(kind, str) else table_rows(text, kind)
-                yield from parse_rows(rows, member.name, self.options, self.tally, chat)
+                yield from parse_rows(rows, member.name, self.options, self.tally, chat, check)
+        if left_out:
+            self.tally.notes.append(f"{self.name} holds {hidden_files(left_out)}")
 
     def _kind(self, member: Member, text: Decoded) -> str | Header:
         """`text`, `JSON`, or the header of a table."""
@@ -68,12 +71,18 @@ class LocalFile:
             text.note("holds no JSON, and was read as plain text.")
         return "JSON" if named_json and opens else "text"
 
-    def _documents(self, member: Member, text: Decoded) -> Iterator[Record]:
+    def _documents(self, member: Member, text: Decoded, check: Check | None) -> Iterator[Record]:
         mode = self.options.documents
         if mode == "auto":
             mode = "marker" if self._may_have_marker(member, text) else "none"
         for piece in split_documents(_readable(text), mode):
             self.tally.layouts["text"] += piece.starts
+            try:
+                if check:
+                    check(piece)
+            except BadRecord as error:
+                number = self.tally.layouts["text"]
+                raise CompanionError(f"{member.name}, document {number:,}: {error}") from None
             yield piece
 
     def _may_have_marker(self, member: Member, text: Decoded) -> bool:
@@ -88,6 +97,10 @@ class LocalFile:
                 if END_OF_TEXT in seen:
                     return True
         return False
+
+
+def hidden_files(names: list[str]) -> str:
+    return f"hidden files or links, which are left out: {len(names):,}, such as {shown(names[0])}."
 
 
 def refuse_lfs_pointer(member: Member, head: str) -> None:

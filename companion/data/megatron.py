@@ -6,6 +6,7 @@ sequence, and the int64 number of each document's first sequence, with one more 
 
 import struct
 from collections.abc import Iterable, Iterator
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,11 +14,13 @@ import numpy as np
 
 from companion.errors import CompanionError
 from companion.files import file_digest
+from companion.tokenizer import Tokenizer
 
 MAGIC = b"MMIDIDX\x00\x00"
 HEADER = struct.Struct("<9sQBQQ")  # the magic, the version, the token type, and the two counts
 TOKEN_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 TOKENS_AT_ONCE = 2**22
+TOKENS_TO_TRY = 4096
 
 
 def prefix_of(path: Path) -> Path | None:
@@ -74,7 +77,25 @@ class MegatronPair:
                     )
                 yield piece
 
-    def records(self, chat: bool) -> NoReturn:
+    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """The files do not name their tokenizer. But the right one, given the text that it reads
+        in them, finds the same ids again. Another reads nonsense, and divides it differently."""
+        sample = next(self.pieces(tokenizer.vocab_size), np.empty(0))[:TOKENS_TO_TRY].tolist()
+        same = total = 0
+        for is_control, run in groupby(sample, tokenizer._added.__contains__):
+            if not is_control:
+                ids = list(run)
+                again = set(pairwise(tokenizer.encode(tokenizer.decode(ids))))
+                same += sum(pair in again for pair in pairwise(ids))
+                total += len(ids) - 1
+        if total > 200 and same < 0.95 * total:
+            start = tokenizer.decode(sample[:30])
+            raise CompanionError(
+                f"{self.bin} was made with another tokenizer: in this one, it starts {start!r}. "
+                "Set `tokenizer` to the one that made the file."
+            )
+
+    def records(self, chat: bool, check: object = None) -> NoReturn:
         raise CompanionError(
             f"{self.bin} holds token ids, and not text. It can only be pretrained on, with no text "
             "files beside it, and with `tokenizer` set to the one that made it."

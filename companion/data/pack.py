@@ -2,6 +2,8 @@
 
 import errno
 import shutil
+from collections.abc import Iterator
+from functools import partial
 from itertools import chain, tee
 from pathlib import Path
 from typing import Any
@@ -10,17 +12,26 @@ import numpy as np
 from filelock import FileLock
 
 from companion.console import note, progress, warn
+from companion.data.held_out import ENTRY, PIECE, entry_for, key_of
 from companion.data.megatron import MegatronPair
 from companion.data.packed import FORMAT_VERSION, INDEX, Packed, shard_file
 from companion.data.records import Preference, Record, Text, as_text, up_to
 from companion.data.sources import Reader, Source
-from companion.data.tokenizing import encode_chats, encode_pairs, encode_prompts, encode_texts
+from companion.data.tokenizing import (
+    check_record,
+    encode_chats,
+    encode_pairs,
+    encode_prompts,
+    encode_texts,
+)
 from companion.errors import CompanionError
 from companion.files import cache_folder, digest, flush_to_disk, read_json, refuse_newer, write_json
 from companion.tokenizer import Tokenizer
 
+READER_VERSION = 2  # raise it when the same file would be packed differently
 BATCH_CHARACTERS = 2**20  # what is in memory at once
 SHARD_TOKENS = 2**22
+MEGATRON_PIECE = 2**16  # tokens
 BYTES_PER_TOKEN = 3  # a cautious guess, for the check of free disk
 ENCODERS = {None: encode_chats, "pairs": encode_pairs, "prompts": encode_prompts}
 
@@ -29,9 +40,14 @@ def pack(
     source: Source, tokenizer: Tokenizer, chat: bool = False, max_tokens: int | None = None
 ) -> Packed:
     """Pack the text or, with `chat`, the conversations. The same content is never packed twice."""
-    key = digest(FORMAT_VERSION, source.fingerprint, tokenizer.fingerprint, chat, max_tokens)
     form = {"form": source.options.form} if chat and source.options.form else {}
-    folder = cache_folder() / "packed" / (digest(key, form) if form else key)
+    key = digest(READER_VERSION, source.fingerprint, tokenizer.fingerprint, chat, max_tokens, form)
+    folder = cache_folder() / "packed" / key
+    if source.revisions() and _read_index(folder).get("revisions") not in (
+        None,
+        source.revisions(),
+    ):
+        folder = folder.with_name(digest(key, source.revisions()))  # that is another commit's
     folder.mkdir(parents=True, exist_ok=True)
     if not _read_index(folder).get("complete"):
         with FileLock(folder / ".lock"):  # a second job waits here, and then finds it done
@@ -45,10 +61,14 @@ def pack(
                 "position": None,
                 "complete": False,
             }
+            source.pin(index.get("revisions", {}))
+            for part in source.hub_parts() if not index["complete"] else []:
+                part.pin()
+            index["revisions"] = source.revisions()
             try:
                 pairs = [part for part in source.parts if isinstance(part, MegatronPair)]
                 if len(pairs) == len(source.parts) and not chat:
-                    _copy_tokens(folder, index, pairs, tokenizer.vocab_size, max_tokens)
+                    _copy_tokens(folder, index, pairs, tokenizer, max_tokens)
                 else:
                     _write_shards(folder, index, source, tokenizer, max_tokens)
             except OSError as error:
@@ -80,25 +100,38 @@ def _write_shards(
     expected = min(filter(None, [source.size // BYTES_PER_TOKEN, limit]), default=0)
     _check_disk(folder, (expected - tokens) * (np.dtype(index["dtype"]).itemsize + index["chat"]))
 
-    reader = Reader(source, index["chat"], index["position"])
-    records, pairs, form = iter(reader), 0, index.get("form")
+    pairs, form = 0, index.get("form")
+    check = partial(check_record, tokenizer, index["chat"], form)
+    reader = Reader(source, index["chat"], index["position"], check)
+    parts: list[int] = []  # for each record of the batch, the number of its file
+
+    def read() -> Iterator[Record]:
+        for record in reader:
+            parts.append(reader.part)
+            yield record
+
+    records = read()
     encode = ENCODERS[form] if index["chat"] else encode_texts
     with progress("Packing", 1 if expected else None) as update:
         while not index["complete"]:
             number = len(index["shards"])
-            kinds = ("tokens", "mask", "rows", "tasks")
+            kinds = ("tokens", "mask", "rows", "tasks", "entries")
             files = {kind: shard_file(folder, number, kind) for kind in kinds}
             for file in files.values():
                 file.unlink(missing_ok=True)  # what an interrupted job left
 
-            shard = {"tokens": 0, "rows": 0, "bytes": 0, "skipped": 0}
+            shard = {"tokens": 0, "rows": 0, "entries": 0, "bytes": 0, "skipped": 0}
             # Later shards are larger, so that a huge corpus needs few open files.
             while shard["tokens"] < max(SHARD_TOKENS, tokens // 10) and not index["complete"]:
                 # Encoding begins while the batch is being read. Nothing beyond it is read.
+                parts.clear()
                 arriving, arrived = tee(up_to(BATCH_CHARACTERS, records))
                 arrays = encode(arriving, tokenizer, limit - tokens if limit else None)
                 batch = list(arrived)
                 arrays["tokens"] = arrays["tokens"].astype(index["dtype"])
+                origins = arrays.pop("origins").tolist()
+                entries = [entry_for(batch[i], parts[i], length) for i, length in origins]
+                arrays["entries"] = np.array(entries, ENTRY)
                 for kind, array in arrays.items():
                     with files[kind].open("ab") as out:
                         out.write(array.tobytes())
@@ -107,6 +140,7 @@ def _write_shards(
                 tokens, size = tokens + len(arrays["tokens"]), size + added
                 shard["tokens"] += len(arrays["tokens"])
                 shard["rows"] += len(arrays.get("rows", []))
+                shard["entries"] += len(entries)
                 shard["bytes"] += added
                 if index["chat"]:
                     shard["skipped"] += sum(_unused(record, form) for record in batch)
@@ -142,23 +176,37 @@ def _copy_tokens(
     folder: Path,
     index: dict[str, Any],
     pairs: list[MegatronPair],
-    vocab_size: int,
+    tokenizer: Tokenizer,
     limit: int | None,
 ) -> None:
     """Megatron's files are tokens already. They are checked on the way into one shard."""
     if index["complete"]:
         return
+    for pair in pairs:
+        pair.check_tokenizer(tokenizer)
     total = sum(pair.tokens for pair in pairs)
     wanted, copied = min(total, limit or total), 0
-    _check_disk(folder, wanted * np.dtype(index["dtype"]).itemsize)
+    dtype = np.dtype(index["dtype"])
+    _check_disk(folder, wanted * dtype.itemsize)
     file = shard_file(folder, 0, "tokens")
     with file.open("wb") as out:
-        for piece in chain.from_iterable(pair.pieces(vocab_size) for pair in pairs):
-            out.write(piece[: wanted - copied].astype(index["dtype"]).tobytes())
+        for piece in chain.from_iterable(pair.pieces(tokenizer.vocab_size) for pair in pairs):
+            out.write(piece[: wanted - copied].astype(dtype).tobytes())
             if (copied := copied + len(piece)) >= wanted:
                 break
     flush_to_disk(file)
-    shards = [{"tokens": wanted, "rows": 0, "bytes": 0, "skipped": 0}] if wanted else []
+
+    # With no text to hash, each stretch of tokens is known by its first few hundred.
+    entries, end = [], 0
+    for part, pair in enumerate(pairs):
+        begin, end = end, min(wanted, end + pair.tokens)
+        for start in range(begin, end, MEGATRON_PIECE):
+            length, offset = min(MEGATRON_PIECE, end - start), start * dtype.itemsize
+            opening = np.fromfile(file, dtype, min(length, 256), offset=offset)
+            entries.append((key_of(opening.tobytes().hex()), length, part, PIECE))
+    shard_file(folder, 0, "entries").write_bytes(np.array(entries, ENTRY).tobytes())
+    counts = {"tokens": wanted, "rows": 0, "entries": len(entries), "bytes": 0, "skipped": 0}
+    shards = [counts] if wanted else []
     write_json(folder / INDEX, index | {"shards": shards, "complete": True})
 
 

@@ -1,20 +1,27 @@
 """From one file's rows to records, keeping count of what was found and what was skipped."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from companion.data.columns import Columns, suggestion
 from companion.data.layouts import NoLayout, has_layout, read_row
-from companion.data.records import Record, Text, as_conversation
+from companion.data.quizzes import answered, is_quiz
+from companion.data.records import Conversation, Record, Text, as_conversation
 from companion.data.rows import BadRecord, Row, plain_key
 from companion.data.turns import is_turn
 from companion.errors import CompanionError
+from companion.tokenizer.messages import is_trained
 
 MOST_EXAMPLES = 3  # of skipped records, and of notes on the files in one archive
 MOST_SKIPPED_AT_FIRST = 1000  # with no good record yet, it is the file that is wrong
 WRAPPERS = ("data", "records", "rows", "items", "examples", "documents", "texts", "train")
+QUIZZES_AT_ONCE = 1000
+
+# Looks at a record before it is handed on. It raises BadRecord, or returns what is worth a mention.
+Check = Callable[[Record], list[str]]
 
 
 @dataclass(frozen=True)
@@ -33,7 +40,7 @@ class Tally:
     formats: Counter[str] = field(default_factory=Counter)
     layouts: Counter[str] = field(default_factory=Counter)
     unused: set[str] = field(default_factory=set)
-    unheeded: Counter[str] = field(default_factory=Counter)
+    remarks: Counter[str] = field(default_factory=Counter)  # each follows "records have"
     empty: int = 0
     skipped: int = 0
     errors: list[str] = field(default_factory=list)
@@ -46,7 +53,7 @@ class Tally:
             found.append("\n  ".join([counts, *self.errors]))
         if self.empty:
             found.append(f"{name}: {self.empty:,} of {total:,} records have an empty turn.")
-        for what, count in self.unheeded.items():
+        for what, count in self.remarks.items():
             found.append(f"{name}: {count:,} of {total:,} records have {what}.")
         if len(self.layouts) > 1 and set(self.layouts) - {"text", "messages", "preference pairs"}:
             layouts = ", ".join(f"{n:,} {layout}" for layout, n in self.layouts.items())
@@ -55,14 +62,23 @@ class Tally:
 
 
 def parse_rows(
-    rows: Iterable[Row], name: str, options: Options, tally: Tally, chat: bool
+    rows: Iterable[Row],
+    name: str,
+    options: Options,
+    tally: Tally,
+    chat: bool,
+    check: Check | None = None,
+    waiting: deque[Row] | None = None,
 ) -> Iterator[Record]:
+    """`waiting` always holds what has been taken from `rows`, and is still to be handed on."""
     good, bad, first, prompts_alone = 0, 0, "", options.form == "prompts"
-    for place, row in (inner for outer in rows for inner in _spread(outer, options.columns)):
+    waiting = deque() if waiting is None else waiting
+    for place, row in _one_by_one(iter(rows), name, options.columns, waiting):
         try:
             if isinstance(row, BadRecord):
                 raise row
             record, layout, unused = read_row(options.columns.apply(row), chat, prompts_alone)
+            remarks = check(record) if check else []
         except BadRecord as error:
             message = f"{name}, {place}: {error}"
             if unknown := isinstance(error, NoLayout) and not good:
@@ -81,11 +97,31 @@ def parse_rows(
         if len(tally.unused) < 30:
             tally.unused.update(unused)
         if not isinstance(record, Text):
-            tally.empty += not all(turn["content"].strip() for turn in as_conversation(record))
-            tally.unheeded.update(_unheeded(row))
+            turns = as_conversation(record)
+            tally.empty += not all(t["content"].strip() or "tool_calls" in t for t in turns)
+            tally.remarks.update([*remarks, *_about_training(row, turns)])
         yield record
     if bad and not good:
         raise CompanionError(f"{first} None of its first {bad:,} records could be read.")
+
+
+def _one_by_one(
+    rows: Iterator[Row], name: str, columns: Columns, waiting: deque[Row]
+) -> Iterator[Row]:
+    """A row for each record."""
+    first_quizzes: list[Row] = []
+    while True:
+        while waiting:
+            yield waiting.popleft()
+        if (row := next(rows, None)) is None:
+            return
+        found = list(_spread(row, columns))
+        if not columns.sources and any(is_quiz(value) for _, value in found):
+            found += [
+                one for more in islice(rows, QUIZZES_AT_ONCE) for one in _spread(more, columns)
+            ]
+            found, first_quizzes = answered(name, found, first_quizzes), first_quizzes or found
+        waiting.extend(found)
 
 
 def _spread(row: Row, columns: Columns) -> Iterator[Row]:
@@ -94,7 +130,7 @@ def _spread(row: Row, columns: Columns) -> Iterator[Row]:
     inside: list[Any] = []
     if _holds_records(value):
         inside = value
-    elif isinstance(value, dict) and not columns.fit(value):
+    elif isinstance(value, dict) and not columns.fit(value) and not is_quiz(value):
         lists = [key for key in value if _holds_records(value[key])]
         if len(lists) == 1:
             shared = {key: value[key] for key in value if key != lists[0]}
@@ -116,19 +152,19 @@ def _are_remarks(key: str, first: dict[str, Any], beside: dict[str, Any]) -> boo
     return has_text and has_strings and plain_key(key) not in WRAPPERS
 
 
-def _unheeded(row: Any) -> set[str]:
-    """What a row says about training that canonical records have no place for."""
+def _about_training(row: Any, turns: Conversation) -> list[str]:
     fields = row if isinstance(row, dict) else {"messages": row}
     lists = (value for value in fields.values() if isinstance(value, list))
-    turns = [item for items in lists for item in items if isinstance(item, dict)]
+    weights = [item.get("weight") for items in lists for item in items if isinstance(item, dict)]
     found = {
-        'a "label" of false, which is ignored': fields.get("label") is False,
-        'a turn with a "weight" of 0, which is ignored': any(t.get("weight") == 0 for t in turns),
-        "reasoning beside a turn's content, which is left out": any(
-            t.get("reasoning_content") or t.get("thinking") for t in turns
+        "an answer that is marked as not to be trained, and is not": any(
+            turn["role"] == "assistant" and not is_trained(turn) for turn in turns
+        ),
+        'a turn with a "weight" other than 0 and 1, which counts as 1': any(
+            weight not in (None, 0, 1) for weight in weights
         ),
     }
-    return {what for what, present in found.items() if present}
+    return [what for what, present in found.items() if present]
 
 
 def _holds_records(value: Any) -> bool:

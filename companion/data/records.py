@@ -1,11 +1,11 @@
 """The three things that data can hold: text, conversations and preference pairs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from companion.tokenizer import Tokenizer
-from companion.tokenizer.chat import Message
+from companion.tokenizer.messages import Message, is_trained, spelled_out, without_tools
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,8 @@ class Text:
     text: str
     starts: bool = True
     ends: bool = True
+    # Where the same row also holds a conversation, that as text. It ties the two forms together.
+    as_conversation: str | None = field(default=None, compare=False)
 
     def to_encode(self, tokenizer: Tokenizer) -> str:
         """A later piece begins with a space, which some tokenizers would double."""
@@ -44,10 +46,11 @@ def as_conversation(record: Conversation | Preference) -> Conversation:
 
 
 def as_text(record: Record) -> Text:
-    """A conversation as a document: its turns, one to a line."""
+    """A conversation as a document: its turns, one to a line, but for answers not to be trained."""
     if isinstance(record, Text):
         return record
-    return Text("\n".join(message["content"] for message in as_conversation(record)))
+    turns = spelled_out(as_conversation(record))
+    return Text("\n".join(t["content"] for t in turns if t["role"] != "assistant" or is_trained(t)))
 
 
 def up_to(characters: int, records: Iterator[Record]) -> Iterator[Record]:
@@ -62,9 +65,12 @@ def canonical(record: Record) -> dict[str, Any]:
     """The one way in which we write each kind. Reading it gives the same record back."""
     if isinstance(record, Text):
         return {"text": record.text}
+    turns = record.prompt if isinstance(record, Preference) else record
+    tools = {"tools": turns[0]["tools"]} if turns and "tools" in turns[0] else {}
+    turns = list(map(without_tools, turns))
     if not isinstance(record, Preference):
-        return {"messages": record}
-    if len(record.chosen) > 1 or len(record.rejected) > 1:
-        return vars(record)
-    chosen, rejected = record.chosen[0]["content"], record.rejected[0]["content"]
-    return {"prompt": record.prompt, "chosen": chosen, "rejected": rejected}
+        return {"messages": turns} | tools
+    halves: dict[str, Any] = {"chosen": record.chosen, "rejected": record.rejected}
+    if all(len(half) == 1 and len(half[0]) == 2 for half in halves.values()):  # only their text
+        halves = {name: half[0]["content"] for name, half in halves.items()}
+    return {"prompt": turns} | halves | tools

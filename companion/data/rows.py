@@ -17,6 +17,10 @@ class Row(NamedTuple):
     value: Any  # or a BadRecord, so that a reader can report one and go on
 
 
+class UnderUnknownHeader(dict[str, str]):
+    """A row of a table whose first line we took for a header, though it may be a record."""
+
+
 class Number(float):
     """A JSON number that remembers its spelling: as text, 1.50 is not 1.5."""
 

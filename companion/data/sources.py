@@ -12,16 +12,17 @@ from companion.console import note, warn
 from companion.data.arrow import saved_files
 from companion.data.columns import Columns
 from companion.data.embedded import PythonDocs, Stories
-from companion.data.local import JSON_SUFFIXES, OTHER_SUFFIXES, LocalFile
+from companion.data.local import JSON_SUFFIXES, OTHER_SUFFIXES, LocalFile, hidden_files
 from companion.data.megatron import MegatronPair, prefix_of
-from companion.data.parsing import Options, Tally
+from companion.data.parsing import Check, Options, Tally
 from companion.data.records import Record, Text, as_text
 from companion.data.streamed import HubDataset
 from companion.errors import CompanionError
 from companion.files import digest
+from companion.folders import was_written_by_us
 from companion.hub import is_hub_name
-from companion.recipe.data import DataSettings
-from companion.run import RunFolder
+from companion.recipe.data import EMBEDDED_CORPORA, DataSettings
+from companion.run import is_run
 
 Part = LocalFile | HubDataset | Stories | PythonDocs | MegatronPair
 SAMPLE_CHARACTERS = 20_000_000
@@ -68,6 +69,17 @@ class Source:
         parts = [part.fingerprint() for part in self.parts]
         return digest(parts, options) if any(options) else digest(parts)
 
+    def hub_parts(self) -> list[HubDataset]:
+        return [part for part in self.parts if isinstance(part, HubDataset)]
+
+    def revisions(self) -> dict[str, str]:
+        """The commit of each hub data set, where that is settled."""
+        return {part.name: part.revision for part in self.hub_parts() if part.revision}
+
+    def pin(self, revisions: dict[str, str]) -> None:
+        for part in self.hub_parts():
+            part.revision = revisions.get(part.name, part.revision)
+
     def tallies(self) -> list[tuple[str, Tally]]:
         """What the latest pass has met in each file and hub data set."""
         return [(p.name, p.tally) for p in self.parts if isinstance(p, LocalFile | HubDataset)]
@@ -85,6 +97,12 @@ class Source:
 
     def sample(self, characters: int = SAMPLE_CHARACTERS) -> Iterator[str]:
         """At most so much text, shared between the parts: the start of each."""
+        return (text for _, _, text in self.sampled_records(characters))
+
+    def sampled_records(
+        self, characters: int = SAMPLE_CHARACTERS
+    ) -> Iterator[tuple[int, Record, str]]:
+        """The same, with each text's record, and a number for the part that it came from."""
         smallest_first = sorted(self.parts, key=lambda part: part.size or float("inf"))
         found = False
         for i, part in enumerate(smallest_first):
@@ -93,7 +111,7 @@ class Source:
                 text = as_text(record).text[:share]
                 share, characters = share - len(text), characters - len(text)
                 found = found or bool(text.strip())
-                yield text
+                yield i, record, text
                 if not share:
                     break
         if not found:
@@ -106,8 +124,14 @@ class Reader:
     `chat` says which form is wanted from a corpus that has both.
     """
 
-    def __init__(self, source: Source, chat: bool, position: dict[str, Any] | None = None) -> None:
-        self.parts, self.chat = source.parts, chat
+    def __init__(
+        self,
+        source: Source,
+        chat: bool,
+        position: dict[str, Any] | None = None,
+        check: Check | None = None,
+    ) -> None:
+        self.parts, self.chat, self.check = source.parts, chat, check
         position = position or {"part": 0, "records": 0}
         self.part, self.records = position["part"], position["records"]
         self.bookmark = position.get("bookmark")
@@ -116,9 +140,9 @@ class Reader:
         while self.part < len(self.parts):
             part = self.parts[self.part]
             if isinstance(part, HubDataset):
-                records = part.records(self.chat, self.bookmark)
+                records = part.records(self.chat, self.check, self.bookmark)
             else:  # reading again costs little beside tokenizing
-                records = islice(part.records(self.chat), self.records, None)
+                records = islice(part.records(self.chat, self.check), self.records, None)
             for record in records:
                 self.records += 1
                 yield record
@@ -143,17 +167,33 @@ def _codec(encoding: str | None) -> str | None:
 
 def _parts(name: str, options: Options) -> Sequence[Part]:
     corpus, _, split = name.partition(":")
+    if name in EMBEDDED_CORPORA and Path(name).exists():
+        raise CompanionError(
+            f"`{name}` is both the name of one of our corpora, and of something in this folder. "
+            f"Write ./{name} for yours, or {name}:train for ours."
+        )
     if corpus == "stories":
         return [Stories(split or "train", options.form)]
-    if name == "python-docs":
+    if name in ("python-docs", "python-docs:train"):
         return [PythonDocs()]
 
     path = Path(name).expanduser()
     if not path.exists() and (prefix := prefix_of(path)):
         return [MegatronPair(prefix)]
-    matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-    if files := [file for match in sorted(matches) for file in _files(match)]:
+    ours, hidden = list[Path](), list[Path]()
+    matches = [path] if path.exists() else _matches(path, ours)
+    files = [file for match in matches for file in _files(match, ours, hidden)]
+    if files:
+        for folder in dict.fromkeys(ours):
+            note(f"Leaving out {folder}, which holds a run or a model of ours.")
+        if hidden:
+            note(f"{name} holds {hidden_files([file.name for file in dict.fromkeys(hidden)])}")
         return _local_parts(list(dict.fromkeys(files)), options)  # ** repeats them
+    if ours:
+        raise CompanionError(
+            f"{ours[0]} holds a run or a model, so it is not read as data. Name the files "
+            "themselves, or keep the data and the run in different folders."
+        )
     if path.is_dir():
         raise CompanionError(f"The folder {name} holds no files.")
     if path.exists():
@@ -182,13 +222,38 @@ def _local_parts(files: list[Path], options: Options) -> Sequence[Part]:
     return pairs or [LocalFile(file, options) for file in files]
 
 
-def _files(path: Path) -> list[Path]:
-    """The file itself or, in a folder, every file that is not hidden or part of a run."""
-    if path.is_dir():
-        if (run := RunFolder(path)).exists() or run.launch_log.exists():
-            return []
-        if (saved := saved_files(path)) is not None:
-            return saved
-        inside = sorted(child for child in path.iterdir() if not child.name.startswith("."))
-        return [file for child in inside for file in _files(child)]
-    return [path] if path.is_file() else []
+def _matches(pattern: Path, ours: list[Path]) -> list[Path]:
+    """What a glob finds, but not inside a run that one of its wildcards has led to."""
+    fixed = next((parent for parent in pattern.parents if parent.exists()), Path())
+    matches = []
+    for match in sorted(map(Path, glob.glob(str(pattern), recursive=True))):  # noqa: PTH207
+        between = match.parents[: len(match.parents) - len(fixed.parents) - 1]
+        if inside := [folder for folder in between if _is_ours(folder)]:
+            ours.append(inside[-1])
+        else:
+            matches.append(match)
+    return matches
+
+
+def _files(path: Path, ours: list[Path], hidden: list[Path]) -> list[Path]:
+    """The file itself, or every file in a folder. What is left out goes into the two lists."""
+    if not path.is_dir():
+        return [path] if path.is_file() else []
+    if _is_ours(path):
+        ours.append(path)
+        return []
+    if (saved := saved_files(path)) is not None:
+        return saved
+    files = []
+    for child in sorted(path.iterdir()):
+        if child.name.endswith(".cleaning") and child.name.startswith("."):
+            continue  # the report of `data clean`
+        if child.name.startswith(".") or not child.exists():
+            hidden.append(child)
+        else:
+            files += _files(child, ours, hidden)
+    return files
+
+
+def _is_ours(folder: Path) -> bool:
+    return is_run(folder) or was_written_by_us(folder)

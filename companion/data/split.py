@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from companion.data.batches import Conversations, Pairs, Prompts, Rows, Windows
 from companion.data.bins import Bins
-from companion.data.packed import Packed
+from companion.data.held_out import CONVERSATION, FEWEST, MOST, ONE_IN, STRETCH, choose
+from companion.data.packed import Excerpt, Packed
 from companion.errors import CompanionError
 from companion.recipe import Recipe
 
-MOST_HELD_OUT = 2048  # rows
 Part = Windows | Conversations | Pairs | Prompts
 WANTED = {
     "conversations": 'objective=sft needs JSONL of {"messages": [...]}. For plain text, use '
@@ -32,13 +33,87 @@ def rows_for(
 
 
 def train_and_val(train: Packed, val: Packed | None, seq_len: int) -> tuple[Part, Part | None]:
-    """With no `val`, a twentieth of the rows is held out. Fewer than ten are too few to share."""
+    """With no `val`, about a twentieth is held out. Fewer than ten rows are too few to share.
+
+    No record is on both sides. One that `val` shares with `train` is not trained on.
+    """
     rows = _rows(train, seq_len, "data.train")
-    if val is not None:
-        return rows, _rows(val, seq_len, "data.val")
-    if len(rows) < 10:
+    if val is not None and not is_a_copy(val, train):
+        return _without(rows, train, shared(train, val)), _rows(val, seq_len, "data.val")
+    if len(rows) < FEWEST:
         return rows, None
-    return rows.split(min(max(1, len(rows) // 20), MOST_HELD_OUT))
+    if train.entries is None:
+        return rows.split(min(max(1, len(rows) // ONE_IN), MOST))
+    if isinstance(rows, Windows):
+        return _hold_out_text(train, train.entries, seq_len)
+
+    entries = train.entries.copy()
+    entries["kind"] = CONVERSATION  # a prompt may have been a line of text
+    held = choose(entries)[0][rows.chosen]
+    if not held.any():  # those that were chosen are too long for a row
+        held = choose(entries[rows.chosen])[0]
+    if held.all() or not held.any():
+        return rows, None
+    return replace(rows, chosen=rows.chosen[~held]), replace(rows, chosen=rows.chosen[held])
+
+
+def shared(train: Packed, val: Packed) -> np.ndarray | None:
+    """For each of `train`'s entries, whether `val` has the same record."""
+    if train.entries is None or val.entries is None:
+        return None
+    return np.isin(train.entries["key"], val.entries["key"])
+
+
+def is_a_copy(val: Packed, train: Packed) -> bool:
+    """Whether `val` holds most of `train`. It then says nothing of how a model does on new data."""
+    both = shared(train, val)
+    return both is not None and len(both) > 0 and bool(both.mean() > 0.8)
+
+
+def _hold_out_text(packed: Packed, entries: np.ndarray, seq_len: int) -> tuple[Part, Part | None]:
+    spans = _spans(entries)
+    whole, divided = choose(entries)
+    starts, lengths = spans[divided, :1], np.diff(spans[divided])
+    spans[divided] = starts + (lengths * STRETCH).astype(int)
+    rows = _windows(packed, _between(spans[whole | divided], len(packed)), seq_len)
+    # One copy of each is enough to measure by.
+    _, first = np.unique(entries["key"][whole | divided], return_index=True)
+    held = Excerpt(packed, spans[whole | divided][np.sort(first)])
+    if len(held) < 2 or not len(rows):
+        return Windows(packed, seq_len, 0, len(packed)), None
+    return rows, Windows(held, min(seq_len, len(held) - 1), 0, len(held))
+
+
+def _without(rows: Part, packed: Packed, unwanted: np.ndarray | None) -> Part:
+    """The rows, less the records that `unwanted` marks among the entries of `packed`."""
+    if unwanted is None or packed.entries is None or not unwanted.any():
+        return rows
+    if isinstance(rows, Windows):
+        spans = _between(_spans(packed.entries)[unwanted], len(packed)).clip(max=rows.stop)
+        rows = _windows(packed, spans, rows.seq_len)
+    else:
+        rows = replace(rows, chosen=rows.chosen[~unwanted[rows.chosen]])
+    if not len(rows):
+        raise CompanionError(
+            "Nothing is left to train on, once the copies of held-out records are left out. Add "
+            "data, or hold less out."
+        )
+    return rows
+
+
+def _spans(entries: np.ndarray) -> np.ndarray:
+    """Where each entry's tokens start and stop."""
+    lengths = entries["tokens"].astype(np.int64)
+    return np.stack([lengths.cumsum() - lengths, lengths.cumsum()], axis=1)
+
+
+def _between(spans: np.ndarray, total: int) -> np.ndarray:
+    return np.concatenate([[0], spans.ravel(), [total]]).reshape(-1, 2)
+
+
+def _windows(packed: Packed, spans: np.ndarray, seq_len: int) -> Windows:
+    text = Excerpt(packed, spans)
+    return Windows(text, seq_len, 0, len(text))
 
 
 def held_apart(
@@ -48,7 +123,7 @@ def held_apart(
     between them. A share that is not 0 gets at least one row."""
     if not shares:
         return *train_and_val(train, val, seq_len), None
-    rows = _rows(train, seq_len, "data.train")
+    rows = everything = _rows(train, seq_len, "data.train")
     sizes = [math.ceil(len(rows) * share / sum(shares)) for share in (*shares, 0, 0)[1:3]]
     if sum(sizes) >= len(rows):
         raise CompanionError(
@@ -57,6 +132,15 @@ def held_apart(
         )
     rows, test_rows = rows.split(sizes[1]) if sizes[1] else (rows, None)
     rows, val_rows = rows.split(sizes[0]) if sizes[0] else (rows, None)
+    if train.entries is not None:
+        if isinstance(rows, Windows):  # the records that start beyond the cut
+            held = np.flatnonzero(_spans(train.entries)[:, 0] >= rows.stop)
+        else:
+            assert not isinstance(everything, Windows)
+            held = np.setdiff1d(everything.chosen, rows.chosen)
+        copies = np.isin(train.entries["key"], train.entries["key"][held])
+        copies[held] = False
+        rows = _without(rows, train, copies)
     return rows, val_rows, test_rows
 
 
@@ -66,7 +150,7 @@ def left_out(packed: Packed, seq_len: int) -> list[str]:
         return []
     kind, (first, lengths) = _kind(packed), _extents(packed)
     counts = {
-        "have no assistant turn, and are left out": (first < 0).sum(),
+        "have no assistant turn to train on, and are left out": (first < 0).sum(),
         f"have a prompt that fills seq_len={seq_len}, and are left out": (first > seq_len).sum(),
         f"are cut short at seq_len={seq_len}": (
             lengths[_usable(packed, seq_len)] > seq_len + 1

@@ -1,13 +1,16 @@
 """Stream a data set from the hub."""
 
+import json
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from companion.data.parsing import Options, Tally, parse_rows
+from companion.data.parsing import Check, Options, Tally, parse_rows
 from companion.data.records import Record
-from companion.data.rows import Row
+from companion.data.rows import BadRecord, Row
 from companion.errors import CompanionError, first_line, require
+from companion.hub import hub_client
 
 
 class HubDataset:
@@ -20,39 +23,67 @@ class HubDataset:
         self.config = rest[0] if len(rest) > 1 else None
         self.split = rest[-1] if rest else "train"
         self.options, self.tally = options, Tally()
+        self.revision: str | None = None  # the commit that is read, from the first reading on
         self._stream: Any = None
+        self._waiting = deque[Row]()  # taken from the stream, and not yet handed on
 
     def fingerprint(self) -> str:
         """The name alone, so that data which is already packed needs no network."""
         return f"hub {self.name} {self.config} {self.split}"
 
-    def records(self, chat: bool, bookmark: dict[str, Any] | None = None) -> Iterator[Record]:
+    def records(
+        self, chat: bool, check: Check | None = None, bookmark: dict[str, Any] | None = None
+    ) -> Iterator[Record]:
         advice = "The same command goes on from the last shard that was packed."
         with self.opened(self.split, advice) as self._stream:
-            if bookmark:
-                self._stream.load_state_dict(bookmark)
-            self.tally = Tally()
+            self.tally, self._waiting = Tally(), deque()
             self.tally.formats["hub"] += 1
+            if bookmark:
+                self._stream.load_state_dict(bookmark["stream"])
+                for place, is_bad, value in bookmark["waiting"]:
+                    self._waiting.append(Row(place, BadRecord(value) if is_bad else value))
             since = " since packing went on" if bookmark else ""
             rows = (Row(f"row {n}{since}", row) for n, row in enumerate(self._stream, 1))
-            yield from parse_rows(rows, self.name, self.options, self.tally, chat)
+            reading = (self.options, self.tally, chat, check, self._waiting)
+            yield from parse_rows(rows, self.name, *reading)
+
+    def pin(self) -> None:
+        """A data set can change at any moment, so settle on the commit that is newest now."""
+        with self._explained(""):
+            self.revision = self.revision or hub_client().dataset_info(self.name).sha
 
     @contextmanager
     def opened(self, split: str | None, advice: str) -> Iterator[Any]:
         """A split's stream, or with no split, a dict of them. A failure to read gets `advice`."""
         datasets = require("datasets", "hub", f"Reading {self.name} from the hub")
         datasets.disable_progress_bars()
+        hub_client()
+        self.pin()
+        which = {"path": self.name, "name": self.config, "revision": self.revision}
+        with self._explained(advice):
+            builder = datasets.load_dataset_builder(**which)
+            if builder.name == "csv":  # it would take `007` for a number, and `NA` for a gap
+                sample = next(iter(builder.as_streaming_dataset().values()))
+                columns: Any = sample.column_names or next(iter(sample), {})
+                text = datasets.Features({name: datasets.Value("string") for name in columns})
+                builder = datasets.load_dataset_builder(**which, features=text, na_filter=False)
+            yield builder.as_streaming_dataset(split)
+
+    @contextmanager
+    def _explained(self, advice: str) -> Iterator[None]:
         try:
-            yield datasets.load_dataset(self.name, self.config, split=split, streaming=True)
+            yield
         except CompanionError:
             raise
         except Exception as error:  # from the hub, the network or a file format
             raise CompanionError(
                 f"{self.name} is not a file here, and could not be read from the hub "
                 f"({first_line(error)}). Check the name and the network; HF_ENDPOINT selects a "
-                f"mirror. {advice}"
+                f"mirror. {advice}".strip()
             ) from error
 
     def bookmark(self) -> dict[str, Any]:
-        """The stream's own position, with which it skips the files that it has finished."""
-        return self._stream.state_dict()
+        """The stream's own position, and the records of its last row that are still to come."""
+        waiting = [(place, isinstance(row, BadRecord), row) for place, row in self._waiting]
+        as_json = json.loads(json.dumps(waiting, default=str))
+        return {"stream": self._stream.state_dict(), "waiting": as_json}

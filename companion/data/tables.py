@@ -4,11 +4,19 @@ import csv
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from companion.data.decoding import UNREADABLE, Decoded
-from companion.data.rows import MOST_CHARACTERS, TOO_LARGE, BadRecord, Row, plain_key, shown
+from companion.data.rows import (
+    MOST_CHARACTERS,
+    TOO_LARGE,
+    BadRecord,
+    Row,
+    UnderUnknownHeader,
+    plain_key,
+    shown,
+)
 from companion.errors import CompanionError
 
 MOST_TITLE_LINES = 20
@@ -21,6 +29,12 @@ class Header:
     separator: str
     padded: bool  # a space follows each separator, and belongs to no cell
     known: bool  # the names make a layout
+    header_below: int = 0  # the line of what looks like the real header, under this one
+
+    def numbered(self) -> "Header":
+        """For a table with no header: its columns are called 1, 2, 3."""
+        numbers = [str(number) for number in range(1, len(self.names) + 1)]
+        return replace(self, line=self.line - 1, names=numbers, known=True)
 
 
 def find_header(head: str, has_layout: Callable[[list[str]], bool]) -> Header | None:
@@ -35,12 +49,16 @@ def find_header(head: str, has_layout: Callable[[list[str]], bool]) -> Header | 
         names = [name.strip() for name in splits[separator]]
         width = len(list(filter(None, names)))
         header = Header(number, names, separator, f"{separator} " in line, has_layout(names))
-        # A title is narrower than the table, or has a gap below it. Anything else is data.
+        # A title is narrower than the table, or has a gap below it. Anything else may be data.
         if header.known and all(filled < width or at < number - 1 for at, filled in above[-1:]):
             return header
+        if header.known and width > 1 and likeliest:
+            return replace(likeliest, header_below=number)
         if likeliest is None or (width > 1 and not any(likeliest.names[1:])):
             likeliest = header
         above.append((number, width))
+    if likeliest and has_layout(likeliest.numbered().names):  # --columns gives them by number
+        return likeliest.numbered()
     return likeliest
 
 
@@ -56,6 +74,12 @@ def looks_like_table(head: str, header: Header) -> bool:
 
 def table_rows(text: Decoded, header: Header) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+    if header.header_below:
+        raise CompanionError(
+            f"{text.name}, line {header.header_below}: this looks like the header, but the line "
+            "above it is as wide. If that is a title, delete it or leave an empty line below it. "
+            "If it is a record, move the header to the top."
+        )
     keys = [plain_key(name) for name in header.names if name]
     if header.known and (twice := [key for key in keys if keys.count(key) > 1]):
         raise CompanionError(
@@ -63,8 +87,11 @@ def table_rows(text: Decoded, header: Header) -> Iterator[Row]:
             "Rename one."
         )
     lines, warned = _Lines(text), False
-    if any(line.strip(" ,;\t\n") for line in list(islice(lines, header.line))[:-1]):
-        text.note(f"has its header on line {header.line}. The lines above are left out.")
+    above = [line.strip(" ,;\t\n") for line in islice(lines, header.line)]
+    if title := next(filter(None, above if header.names[0] == "1" else above[:-1]), ""):
+        where = f"has its header on line {header.line}"
+        where = f"starts on line {header.line + 1}" if header.names[0] == "1" else where
+        text.note(f'{where}. The lines above are left out, from "{shown(title)}" on.')
     while True:
         lines.taken, lines.size, place = [], 0, f"line {lines.number + 1}"
         try:
@@ -78,8 +105,13 @@ def table_rows(text: Decoded, header: Header) -> Iterator[Row]:
                 )
             if any(UNREADABLE in cell for cell in cells):
                 raise BadRecord(text.unreadable())
-            if any(cell.strip() for cell in cells):
-                yield Row(place, _named(cells, header))
+            names = [cell.strip('\ufeff" ') for cell in cells]
+            if sorted(filter(None, map(plain_key, names))) == sorted(keys) and len(keys) > 0:
+                header = replace(header, names=names)  # the next file may have another order
+                text.note(f"repeats its header on {place}, as joined files do. That is left out.")
+            elif any(cell.strip() for cell in cells):
+                named = _named(cells, header)
+                yield Row(place, named if header.known else UnderUnknownHeader(named))
         except BadRecord as error:
             yield Row(place, error)
 

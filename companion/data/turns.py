@@ -1,4 +1,4 @@
-"""The many ways to write a conversation, as one: a list of roles, each with its text."""
+"""The many ways to write a conversation, as one: a list of turns, as in `messages.py`."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from typing import Any
 
 from companion.data.records import Conversation
 from companion.data.rows import BadRecord, plain_key, shown, text_of
-from companion.tokenizer.chat import ROLES, Message
+from companion.tokenizer.messages import ROLES, Message
 
 ROLE_NAMES = {
     "system": ["system", "developer"],
@@ -17,6 +17,9 @@ ROLE_NAMES = {
 }
 ROLE_OF = {name: role for role, names in ROLE_NAMES.items() for name in names}
 ROLE_KEYS, CONTENT_KEYS = ("role", "from", "speaker"), ("content", "value", "text", "parts")
+TEXT_KEYS = ("text", "value", "content")  # of one part of a content
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+TRAIN_KEYS = ("weight", "train", "training", "loss_mask", "loss")  # 0 or false: only context
 
 
 def turn(role: str, content: str) -> Message:
@@ -26,7 +29,7 @@ def turn(role: str, content: str) -> Message:
 def is_turn(value: Any) -> bool:
     fields = _fields(value)
     return plain_key(str(_first(fields, ROLE_KEYS))) in ROLE_OF and any(
-        key in fields for key in CONTENT_KEYS
+        key in fields for key in (*CONTENT_KEYS, "tool_calls")
     )
 
 
@@ -57,13 +60,23 @@ def read_transcript(text: str) -> Conversation:
 
 
 def with_system(turns: Conversation, system: str, tools: Any) -> Conversation:
-    """A model can only learn to call the tools that it is shown, so they join the system turn."""
-    parts = [system] if system else []
-    if turns and turns[0]["role"] == "system" and (system or tools):
-        parts, turns = list(dict.fromkeys([*parts, turns[0]["content"]])), turns[1:]
-    if tools := from_cell(tools):
-        parts.append(f"<tools>{_as_json(tools)}</tools>")
-    return [turn("system", "\n\n".join(parts)), *turns] if parts else turns
+    """Put a row's own `system` and `tools` into its conversation."""
+    if system and turns and turns[0]["role"] == "system":
+        both = dict.fromkeys([system, turns[0]["content"]])
+        turns = [{**turns[0], "content": "\n\n".join(both)}, *turns[1:]]
+    elif system:
+        turns = [turn("system", system), *turns]
+    if turns and (tools := from_cell(tools)):
+        listed = [from_cell(tool) for tool in (tools if isinstance(tools, list) else [tools])]
+        if not all(isinstance(tool, dict) for tool in listed):  # they are described in words
+            return with_system(turns, f"<tools>{_as_json(tools)}</tools>", None)
+        turns = [{**turns[0], "tools": json.loads(_as_json(listed))}, *turns[1:]]
+    return turns
+
+
+def is_false(value: Any) -> bool:
+    """As JSON has it, or as a table does."""
+    return str(value).strip().lower() == "false"
 
 
 def from_cell(value: Any) -> Any:
@@ -87,11 +100,34 @@ def _turn(fields: dict[str, Any]) -> Message:
     if not (role := ROLE_OF.get(plain_key(str(speaker)))):
         raise BadRecord(f'"role" must be one of {", ".join(ROLES)}, not {shown(speaker)}.')
     calls = from_cell(fields.get("tool_calls") or fields.get("function_call") or [])
-    calls = calls if isinstance(calls, list) else [calls]
+    calls = [*calls] if isinstance(calls, list) else [calls]
     if speaker == "function_call":
         content, calls = None, [from_cell(content)]
-    pieces = [] if content is None and calls else [_content(content, role)]
-    return turn(role, "\n".join(filter(None, [*pieces, *map(_call, calls)])))
+    reasoning = _first(fields, REASONING_KEYS) or ""
+    if role == "assistant" and isinstance(content, list):  # these can be among its parts
+        calls += [part for part in content if _fields(part).get("type") == "tool_use"]
+        thoughts = [part for part in content if _fields(part).get("type") in REASONING_KEYS]
+        content = [part for part in content if part not in calls and part not in thoughts]
+        reasoning = reasoning or [
+            _first(_fields(p), (*REASONING_KEYS, *TEXT_KEYS)) for p in thoughts
+        ]
+
+    text = "" if content is None and (calls or reasoning) else _content(content, role)
+    message = {"role": role, "content": text} | _names(fields, role)
+    if reasoning:
+        message["reasoning_content"] = _content(reasoning, role)
+    if calls:
+        message["tool_calls"] = list(map(_call, calls))
+    marks = [fields.get(key) for key in TRAIN_KEYS]
+    if role == "assistant" and any(is_false(mark) or mark in (0, "0") for mark in marks):
+        return message | {"train": False}
+    return message
+
+
+def _names(fields: dict[str, Any], role: str) -> dict[str, Any]:
+    """A template may need these to match a tool's reply with its call."""
+    keys = ("name", "tool_call_id") if role == "tool" else ()
+    return {key: text_of(fields[key], key) for key in keys if fields.get(key)}
 
 
 def _content(content: Any, role: str) -> str:
@@ -110,22 +146,28 @@ def _content(content: Any, role: str) -> str:
 
 def _part(part: Any) -> str:
     fields = _fields(part)
-    if fields.get("type") == "tool_use":
-        return _call(part)
-    if fields.get("type") == "tool_result":
+    kind = str(fields.get("type") or "text")
+    if kind == "tool_result":
         return _content(fields.get("content"), "tool")
-    if isinstance(part, str) or fields.get("text") is not None:
-        return text_of(fields.get("text", part), "text")
-    raise BadRecord(f"the content has a part of type {shown(fields.get('type'))}, and not text.")
+    if isinstance(part, str):
+        return text_of(part, "text")
+    text = _first(fields, TEXT_KEYS if kind.endswith("text") else ("text",))
+    if text is None:
+        raise BadRecord(f"the content has a part of type {shown(kind)}, and not text.")
+    return text_of(text, "text")
 
 
-def _call(call: Any) -> str:
-    """A call becomes text, so that any chat template can take it and the model learns it."""
+def _call(call: Any) -> dict[str, Any]:
     fields = _fields(_fields(call).get("function") or call)
     if not fields.get("name"):
         raise BadRecord(f'a tool call needs a "name", and this is {shown(call)}.')
     arguments = from_cell(_first(fields, ("arguments", "input", "parameters")) or {})
-    return f"<tool_call>{_as_json({'name': fields['name'], 'arguments': arguments})}</tool_call>"
+    function = {
+        "name": text_of(fields["name"], "name"),
+        "arguments": json.loads(_as_json(arguments)),
+    }
+    known_as = {"id": text_of(_fields(call)["id"], "id")} if _fields(call).get("id") else {}
+    return {"type": "function", **known_as, "function": function}
 
 
 def _as_json(value: Any) -> str:

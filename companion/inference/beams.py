@@ -4,17 +4,22 @@ import torch
 
 from companion.errors import CompanionError
 from companion.inference.decoder import Decoder
-from companion.inference.sampling import NAN_SCORES
+from companion.inference.sampling import NAN_SCORES, penalized
 
 
-def beam_search(decoder: Decoder, beams: int, limit: int, stop_ids: list[int]) -> list[int]:
+def beam_search(
+    decoder: Decoder, prompt: list[int], beams: int, limit: int, stop_ids: list[int], penalty: float
+) -> list[int]:
     """The continuation of one prompt with the best log-probability per token."""
     alive: list[list[int]] = [[]]
     scores = torch.zeros(1)  # each live beam's log-probability
     finished: list[tuple[float, list[int]]] = []
 
     for length in range(1, limit + 1):
-        totals = scores[:, None] + decoder.logits.log_softmax(dim=-1).cpu()
+        seen = [prompt + beam for beam in alive]
+        totals = scores[:, None] + penalized(
+            decoder.logits.log_softmax(dim=-1).cpu(), seen, penalty
+        )
         if totals.isnan().any():
             raise CompanionError(NAN_SCORES)
         # Enough candidates to fill the beams even if every one of them offers every stop token.

@@ -11,7 +11,7 @@ from companion.errors import CompanionError
 from companion.inference.beams import beam_search
 from companion.inference.decoder import Decoder
 from companion.inference.loading import check_vocabulary
-from companion.inference.sampling import NAN_SCORES, Sampling, choose
+from companion.inference.sampling import NAN_SCORES, Sampling, choose, own_settings, penalized
 from companion.model import Llama
 from companion.tokenizer import Message, Tokenizer
 
@@ -21,7 +21,7 @@ DEFAULT = Sampling()
 
 @dataclass(frozen=True)
 class Completion:
-    text: str  # the new text only, without the stop token
+    text: str  # the new text only, without the stop token or stop text
     token_ids: list[int]  # the new tokens only, with the stop token if there was one
     finish: str  # why it ended: "stop", "max_new_tokens" or "context"
 
@@ -42,11 +42,11 @@ def generate_batch(
     for row, token in continue_ids(model, tokenizer, encoded, sampling):
         rows[row].append(token)
 
-    completions = []
+    completions, stop = [], own_settings(sampling, tokenizer).stop or ()
     for ids in rows:
-        stopped = bool(ids) and ids[-1] in tokenizer.stop_ids
+        stopped = bool(ids) and (ids[-1] in tokenizer.stop_ids or _ends(tokenizer, ids, stop))
         cut = "max_new_tokens" if len(ids) == sampling.max_new_tokens else "context"
-        text = "".join(as_text(tokenizer, ids))
+        text = "".join(_up_to(stop, as_text(tokenizer, ids)))
         completions.append(Completion(text, ids, "stop" if stopped else cut))
     return completions
 
@@ -56,7 +56,30 @@ def stream(
 ) -> Iterator[str]:
     """Yield the text as it is written. The chunks join to what `generate` returns."""
     tokens = continue_ids(model, tokenizer, [_fit(model, tokenizer, prompt)], sampling)
-    return as_text(tokenizer, (token for _, token in tokens))
+    stop = own_settings(sampling, tokenizer).stop or ()
+    return _up_to(stop, as_text(tokenizer, (token for _, token in tokens)))
+
+
+def _up_to(stop: Sequence[str], chunks: Iterator[str]) -> Iterator[str]:
+    """The text before the first stop text. What may be the start of one has to wait."""
+    waiting, longest = "", max(map(len, stop), default=1)
+    for chunk in chunks:
+        waiting += chunk
+        if found := [waiting.index(text) for text in stop if text in waiting]:
+            waiting = waiting[: min(found)]
+            break
+        if (safe := len(waiting) - longest + 1) > 0:
+            yield waiting[:safe]
+            waiting = waiting[safe:]
+    if waiting:
+        yield waiting
+
+
+def _ends(tokenizer: Tokenizer, ids: list[int], stop: Sequence[str]) -> bool:
+    """Whether the last tokens complete a stop text."""
+    longest = max((len(text.encode()) for text in stop), default=0)
+    tail = b"".join(map(tokenizer.token_bytes, ids[len(ids) - min(longest, len(ids)) :]))
+    return any(text.encode() in tail for text in stop)
 
 
 def as_text(tokenizer: Tokenizer, ids: Iterable[int]) -> Iterator[str]:
@@ -96,19 +119,33 @@ def continue_ids(
     room = [model.config.max_seq_len + 1 - len(prompt) for prompt in prompts]
     room = [min(tokens, sampling.max_new_tokens) for tokens in room]
 
+    sampling = own_settings(sampling, tokenizer)
+    penalty, stop = sampling.repetition_penalty or 1, sampling.stop or ()
+    written: list[list[int]] = [[] for _ in prompts]
+
     if sampling.beams > 1:
         for row, prompt in enumerate(prompts):
             decoder = Decoder(model, [prompt], tokenizer.vocab_size)
-            for token in beam_search(decoder, sampling.beams, room[row], tokenizer.stop_ids):
+            search = (prompt, sampling.beams, room[row], tokenizer.stop_ids, penalty)
+            for token in beam_search(decoder, *search):
                 yield row, token
+                written[row].append(token)
+                if _ends(tokenizer, written[row], stop):
+                    break
         return
+
+    def pick(logits: Tensor, rows: list[int]) -> Tensor:
+        seen = [prompts[row] + written[row] for row in rows]
+        return choose(penalized(logits, seen, penalty), sampling, generator)
 
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
     decoder = Decoder(model, prompts, tokenizer.vocab_size)
-    yield from write_rows(
-        decoder, lambda logits, _: choose(logits, sampling, generator), room, tokenizer.stop_ids
-    )
+    for row, token in write_rows(decoder, pick, room, tokenizer.stop_ids):
+        yield row, token
+        written[row].append(token)
+        if _ends(tokenizer, written[row], stop):
+            room[row] = 0  # so `write_rows` drops the row
 
 
 def write_rows(

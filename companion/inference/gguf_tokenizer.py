@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 from companion.console import warn
 from companion.errors import CompanionError
 from companion.tokenizer import Tokenizer
+from companion.tokenizer.chat import chatml
+from companion.tokenizer.template import without_generation_tags
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # GGUF's types of token
 SPACE = "▁"
@@ -28,6 +30,8 @@ SPLITS = {
     ((f"the pattern {LLAMA_3}", "bytes"), False): "smaug-bpe",
 }
 WORDS = "the pattern  *[^ ]+"  # how we speed up a SentencePiece model
+AT_THE_START, AFTER_CONTROL = "a space first if there is none", "the same after a control token"
+METASPACE = {"never": [], "first": [AT_THE_START], "always": [AT_THE_START, AFTER_CONTROL]}
 
 
 @dataclass
@@ -93,9 +97,7 @@ def add_tokenizer(writer: Any, vocabulary: Vocabulary, tokenizer: Tokenizer) -> 
     if left_out := [vocabulary.pieces[token] for token in others[2:]]:
         warn(f"GGUF holds three stop tokens, so llama.cpp may not stop at {left_out}.")
 
-    # Only Transformers needs the `generation` tags, and not every llama.cpp can read them.
-    template = re.sub(r"(\{%-?\s*)generation\b", r"\1if true", tokenizer.chat_template)
-    writer.add_chat_template(re.sub(r"(\{%-?\s*)endgeneration\b", r"\1endif", template))
+    writer.add_chat_template(without_generation_tags(tokenizer.chat_template))
 
 
 def _entries(definition: dict[str, Any], size: int) -> Vocabulary:
@@ -133,7 +135,7 @@ def _steps(part: dict[str, Any] | None) -> list[str]:
         case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
             return ["▁ for a space"]
         case {"type": "Metaspace", "replacement": "▁", "split": False, "prepend_scheme": scheme}:
-            return ["▁ for a space"] + ["a space first if there is none"] * (scheme != "never")
+            return ["▁ for a space", *METASPACE[scheme]]
         case _:
             return [(part or {})["type"]]
 
@@ -144,7 +146,7 @@ def _as_sentencepiece(
     """llama.cpp keeps no merges for this kind. It joins the neighbours that make the piece with
     the best score, so the piece of an earlier merge gets a higher one."""
     pieces, types = vocabulary.pieces, vocabulary.types
-    known = {"a space first", "a space first if there is none", "▁ for a space", WORDS}
+    known = {"a space first", AT_THE_START, AFTER_CONTROL, "▁ for a space", WORDS}
     if unknown := [step for step in steps if step not in known]:
         _refuse(f"it uses {', then '.join(unknown)}")
     if not BYTE_PIECES.issubset(pieces):
@@ -173,7 +175,16 @@ def _as_sentencepiece(
         pieces[i], types[i] = SPACE, NORMAL
 
     vocabulary.adds_space = any(step.startswith("a space first") for step in steps)
-    if "a space first if there is none" in steps:
+    # llama.cpp puts a space either before a text and after every control token, or nowhere. For a
+    # tokenizer that does only the first, a model that chats gets the right ids in a conversation.
+    chats = tokenizer.chat_template != chatml(bool(tokenizer.prefix_ids), has_im_end=False)
+    if AT_THE_START in steps and AFTER_CONTROL not in steps and chats:
+        vocabulary.adds_space = False
+        warn(
+            "this tokenizer's Metaspace puts a space before a plain text, which llama.cpp will "
+            "not. Conversations get the same ids. Start any other prompt with a space."
+        )
+    elif AT_THE_START in steps:
         warn(
             "llama.cpp puts a space before every text and after every control token, as "
             "SentencePiece does. This tokenizer's Metaspace does not always, so the ids can "

@@ -6,6 +6,7 @@ import torch
 
 from companion.model.reward import RewardModel
 from companion.tokenizer import Message, Tokenizer
+from companion.tokenizer.messages import as_context
 
 AT_ONCE = 16
 
@@ -19,7 +20,7 @@ def score_replies(
 ) -> list[float]:
     """A conversation that is longer than the model's context loses its beginning."""
     conversations = [
-        [*prompt, {"role": "assistant", "content": reply}]
+        [*as_context(prompt), {"role": "assistant", "content": reply}]
         for prompt, reply in zip(prompts, replies, strict=True)
     ]
     context = model.config.max_seq_len

@@ -1,13 +1,14 @@
 """From a model's scores to the next token."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from companion.errors import CompanionError
+from companion.tokenizer import Tokenizer
 
 NAN_SCORES = (
     "The model's scores are NaN. Its weights are damaged, or too large for this dtype: try float32."
@@ -24,6 +25,9 @@ class Sampling:
     top_p: float = 1.0
     beams: int = 1
     seed: int | None = None
+    # For these two, None is what the model's generation_config.json says.
+    repetition_penalty: float | None = None  # 1 is none
+    stop: tuple[str, ...] | None = None  # texts at which writing ends
 
     def __post_init__(self) -> None:
         rules = {
@@ -33,10 +37,34 @@ class Sampling:
             "top_p must be above 0 and at most 1": 0 < self.top_p <= 1,
             "beams must be at least 1": self.beams >= 1,
             "seed must be from 0 to 2**63": self.seed is None or 0 <= self.seed <= 2**63,
+            "repetition_penalty must be above 0": self.repetition_penalty is None
+            or 0 < self.repetition_penalty < math.inf,
+            "stop must be a list of texts, none empty": self.stop is None
+            or (not isinstance(self.stop, str) and all(self.stop)),
         }
         for rule, holds in rules.items():
             if not holds:
                 raise CompanionError(f"{rule}, not {getattr(self, rule.split()[0])}.")
+
+
+def own_settings(sampling: Sampling, tokenizer: Tokenizer) -> Sampling:
+    """Fill in what `sampling` leaves to the model."""
+    penalty = sampling.repetition_penalty or tokenizer._generation.get("repetition_penalty") or 1
+    stop = (
+        tokenizer._generation.get("stop_strings") or () if sampling.stop is None else sampling.stop
+    )
+    stop = (stop,) if isinstance(stop, str) else tuple(stop)
+    return replace(sampling, repetition_penalty=penalty, stop=stop)
+
+
+def penalized(logits: Float[Tensor, "B V"], seen: list[list[int]], penalty: float) -> Tensor:
+    """Lower the score of each token that a row already holds, whichever its sign."""
+    if penalty == 1:
+        return logits
+    logits = logits.clone()
+    for row, ids in zip(logits, seen, strict=True):
+        row[ids] = torch.where(row[ids] < 0, row[ids] * penalty, row[ids] / penalty)
+    return logits
 
 
 def keep_top_k(logits: Float[Tensor, "B V"], k: int) -> Float[Tensor, "B V"]:

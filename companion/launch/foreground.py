@@ -15,12 +15,15 @@ from companion.console import note
 from companion.data.sources import Source
 from companion.device import devices_for_ranks
 from companion.errors import CompanionError, TrainingFailed, first_line
-from companion.files import new_folder, read_json, write_json, write_text
+from companion.files import read_json, write_json, write_text
+from companion.folders import new_folder
 from companion.jsonl import drop_records_after
 from companion.launch.resume import (
+    check_data_is_elsewhere,
     check_folder,
     check_room,
     check_same_run,
+    drop_damaged_checkpoints,
     extra_folders,
     has_begun,
 )
@@ -30,9 +33,10 @@ from companion.launch.torchrun import LOST, run_ranks
 from companion.launch.trackers import check_trackers, reporting
 from companion.recipe import Recipe, load_recipe
 from companion.recipe.reading import recipe_as_yaml
-from companion.run import LIVE_STATES, RunFolder
+from companion.run import FORMAT_VERSION, LIVE_STATES, RunFolder
 from companion.tokenizer import save_tokenizer
 from companion.train.backends.refusals import check_backend
+from companion.train.chat_tokens import rows_to_train
 from companion.train.prepare import (
     check_model,
     open_sources,
@@ -41,7 +45,13 @@ from companion.train.prepare import (
     starting_weights,
 )
 from companion.train.rank import run_rank
-from companion.train.starting_model import hub_base, save_base
+from companion.train.starting_model import (
+    check_size,
+    hub_base,
+    model_config,
+    save_base,
+    starting_dtype,
+)
 
 
 def train_in_foreground(recipe: Recipe, out: str | Path, nproc: int | None = None) -> str:
@@ -58,11 +68,14 @@ def own_run(
 ) -> str:
     """Check everything, take the folder, prepare it, and call `train`. Return the last state."""
     check_room(run, recipe)
+    check_data_is_elsewhere(run, recipe)
     check_backend(recipe, devices)
     check_trackers(recipe)
     sources = open_sources(recipe)
     if not run.has_weights():
         check_model(recipe)
+        if not (recipe.init_from or recipe.model.config):
+            check_size(model_config(recipe))
 
     with run.locked():
         if has_begun(run):
@@ -96,8 +109,9 @@ def _is_done(run: RunFolder, recipe: Recipe) -> bool:
 
 
 def _prepare_folder(run: RunFolder, recipe: Recipe, sources: dict[str, Source]) -> None:
+    drop_damaged_checkpoints(run)
     start = max(run.checkpoint_steps(), default=0)
-    prepared = prepare(recipe, sources, run.tokenizer if start else None)
+    prepared = prepare(recipe, sources, run if start else None)
     if not start:
         with new_folder(run.tokenizer) as draft:
             save_tokenizer(prepared.tokenizer, draft)
@@ -107,11 +121,21 @@ def _prepare_folder(run: RunFolder, recipe: Recipe, sources: dict[str, Source]) 
             with new_folder(run.base) as draft:
                 save_base(recipe, prepared.tokenizer, draft)
                 save_tokenizer(prepared.tokenizer, draft)
-        run.write_status(starting_weights=starting_weights(recipe), hub_base=hub_base(recipe))
+        run.write_status(
+            format_version=FORMAT_VERSION,
+            starting_weights=starting_weights(recipe),
+            hub_base=hub_base(recipe),
+            token_rows=rows_to_train(recipe, prepared.tokenizer),
+            base_dtype=starting_dtype(recipe),
+        )
     run.write_status(reward=reward_fingerprint(recipe))
     packs = {"train": prepared.train, "val": prepared.val}
     data = {
-        key: {"fingerprint": sources[key].fingerprint, "packed": str(packed.folder)}
+        key: {
+            "fingerprint": sources[key].fingerprint,
+            "packed": str(packed.folder),
+            "revisions": packed.index.get("revisions", {}),
+        }
         for key, packed in packs.items()
         if packed is not None
     }
@@ -123,8 +147,9 @@ def _prepare_folder(run: RunFolder, recipe: Recipe, sources: dict[str, Source]) 
         note(f"Resuming from step {start:,}.")
     for records in (run.metrics, run.samples):
         drop_records_after(records, start or -1)
-    for unfinished in run.checkpoints.glob(".step-*"):
-        shutil.rmtree(unfinished)
+    for pattern in (".step-*.partial", ".step-*.removed*"):
+        for unfinished in run.checkpoints.glob(pattern):
+            shutil.rmtree(unfinished)
     run.logs.mkdir(exist_ok=True)
     for report in run.rank_errors():
         report.unlink()

@@ -8,6 +8,7 @@ from companion.console import warn
 from companion.data.sources import Source
 from companion.errors import CompanionError
 from companion.files import read_json
+from companion.folders import damaged_file, set_aside
 from companion.jsonl import read_records
 from companion.recipe import Recipe, load_recipe
 from companion.recipe.adapting import split_reward
@@ -46,6 +47,41 @@ def check_folder(run: RunFolder) -> None:
         return
     ours = (run.recipe, run.env, run.data, run.metrics, run.samples, run.tokenizer, run.model)
     _refuse_to_replace(run, [*ours, run.checkpoints])
+
+
+def check_data_is_elsewhere(run: RunFolder, recipe: Recipe) -> None:
+    """Once it holds a run, a folder is no longer read as data, so the run could not resume."""
+    for name in [*recipe.data.train, *(recipe.data.val or [])]:
+        if Path(name).is_dir() and Path(name).resolve() == run.path.resolve():
+            raise CompanionError(
+                f"{run.path} is both the data and the run's folder. Give the run a folder of its "
+                f"own, such as {run.path / 'run'}."
+            )
+
+
+def drop_damaged_checkpoints(run: RunFolder) -> None:
+    """Go back to the newest checkpoint that is whole. The others are kept, under another name."""
+    if run.checkpoint_steps() and run.base.exists() and (file := damaged_file(run.base)):
+        raise CompanionError(
+            f"{file} is missing or damaged, and every checkpoint builds on it. Put back a copy, or "
+            "start again in a new folder."
+        )
+    damaged: list[Path] = []
+    for step in reversed(run.checkpoint_steps()):
+        if not (file := damaged_file(run.checkpoint(step))):
+            for bad in damaged:
+                kept = set_aside(bad.parent, "damaged")
+                warn(
+                    f"{bad} is missing or damaged, so the run goes on from step {step:,}. That "
+                    f"checkpoint is now {kept.name}, and you may delete it."
+                )
+            return
+        damaged.append(file)
+    if damaged:
+        raise CompanionError(
+            f"{damaged[0]} is missing or damaged, and there is no whole checkpoint before it. Move "
+            f"{run.checkpoints} away to start again."
+        )
 
 
 def extra_folders(run: RunFolder, recipe: Recipe) -> list[str]:

@@ -1,11 +1,15 @@
 """An adapter on disk, in peft's format: `adapter_config.json` and `adapter_model.safetensors`."""
 
 import math
+import re
 import shutil
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -17,6 +21,8 @@ from companion.model.reward import RewardModel
 
 PREFIX = "base_model.model."
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+OUR_ROWS, THEIR_ROWS = ".token_rows", ".token_adapter.trainable_tokens_delta"
+NOT_A_WHOLE_WEIGHT = re.compile("lora_|trainable_tokens|modules_to_save|original_module")
 # peft's variants of LoRA, under which the weight that results is not W + scale·B·A.
 VARIANTS = (
     "use_dora",
@@ -29,7 +35,6 @@ VARIANTS = (
     "alora_invocation_tokens",
     "arrow_config",
     "target_parameters",
-    "trainable_token_indices",
 )
 LEAVE_THE_BASE_ALONE = (True, False, "gaussian", "eva", "orthogonal")  # ways to start an adapter
 
@@ -49,13 +54,14 @@ def save_adapter(model: nn.Module, folder: str | Path, base: str | Path) -> None
         "lora_dropout": first.dropout.p,
         "target_modules": target_modules(model, layers),
         "modules_to_save": ["score"] if scores else None,
+        "trainable_token_indices": token_indices(model),
         "bias": "none",
         "inference_mode": True,
     }
     weights = {
-        PREFIX + name: weight.detach().contiguous()
+        PREFIX + name.replace(OUR_ROWS, THEIR_ROWS): weight.detach().contiguous()
         for name, weight in model.named_parameters()
-        if ".lora_" in name or name == "score.weight"
+        if ".lora_" in name or name == "score.weight" or name.endswith(OUR_ROWS)
     }
     folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / ADAPTER_CONFIG, config)
@@ -63,9 +69,16 @@ def save_adapter(model: nn.Module, folder: str | Path, base: str | Path) -> None
     shutil.copymode(folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS)
 
 
+def token_indices(model: nn.Module) -> list[int] | dict[str, list[int]] | None:
+    """As peft's config has them: a list for the embedding and a head tied to it, else a dict."""
+    layers = [n.removesuffix(OUR_ROWS) for n, _ in model.named_parameters() if n.endswith(OUR_ROWS)]
+    ids: dict[str, Any] = {n.rpartition(".")[2]: model.get_submodule(n).token_ids for n in layers}
+    return ids if len(ids) > 1 else ids.get("embed_tokens")
+
+
 def restore_adapter(model: nn.Module, folder: Path, stored: dict[str, Tensor]) -> None:
     """Put what `save_adapter` wrote into a model that has adapters of the same shape."""
-    stored = {key.removeprefix(PREFIX): weight for key, weight in stored.items()}
+    stored = {k.removeprefix(PREFIX).replace(THEIR_ROWS, OUR_ROWS): w for k, w in stored.items()}
     wanted = {name: w.shape for name, w in model.named_parameters() if w.requires_grad}
     if wanted != {name: weight.shape for name, weight in stored.items()}:
         raise CompanionError(f"The adapter in {folder} does not have this run's rank and targets.")
@@ -75,13 +88,23 @@ def restore_adapter(model: nn.Module, folder: Path, stored: dict[str, Tensor]) -
 def merge_adapter(weights: dict[str, Tensor], folder: Path, stored: dict[str, Tensor]) -> None:
     """Add an adapter to its base's `weights`. `stored` holds the tensors of the one in `folder`."""
     config = plain_lora_config(folder)
-    if any("lora_" in key and ".layers." not in key for key in stored):
-        _refuse(folder, "an adapter on the embeddings or the head")
-
     stored = {key.removeprefix(PREFIX): weight for key, weight in stored.items()}
-    for key in [key for key in stored if key.endswith(".lora_A.weight")]:
-        name = key.replace(".lora_A", "")
-        A, B = stored.pop(key), stored.pop(key.replace("lora_A", "lora_B"), None)
+    stored = {re.sub(r"(\.token_adapter)?\.base_layer", "", k): w for k, w in stored.items()}
+    tied = HEAD not in weights or torch.equal(weights[HEAD], weights[EMBEDDING])
+
+    # Whole weights come first: embeddings that were resized, and modules that were trained.
+    whole = {k: w for k, w in stored.items() if not NOT_A_WHOLE_WEIGHT.search(k)}
+    weights.setdefault(HEAD, weights[EMBEDDING])  # peft trains a tied pair apart, unless told
+    weights |= whole
+    if tied and config.get("ensure_weight_tying"):
+        table = whole.get(EMBEDDING, whole.get(HEAD, weights[EMBEDDING]))
+        weights[EMBEDDING] = weights[HEAD] = table
+
+    for key in [key for key in stored if key.endswith((".lora_A.weight", ".lora_embedding_A"))]:
+        name = key.partition(".lora_")[0] + ".weight"
+        A, B = stored[key], stored.get(key.replace("_A", "_B"))
+        if B is not None and name == EMBEDDING:  # it is stored the other way round
+            A, B = B.T, A.T
         if B is None or name not in weights or weights[name].shape != (len(B), A.shape[1]):
             raise CompanionError(
                 f"The adapter in {folder} does not fit its base model at {name}. Correct "
@@ -90,9 +113,26 @@ def merge_adapter(weights: dict[str, Tensor], folder: Path, stored: dict[str, Te
         divisor = math.sqrt(len(A)) if config.get("use_rslora") else len(A)
         change = config.get("lora_alpha", 8) / divisor * (B @ A)
         weights[name] = (weights[name].float() + change).to(weights[name].dtype)
-    if EMBEDDING in stored and not config.get("ensure_weight_tying"):
-        weights.setdefault(HEAD, weights[EMBEDDING])  # peft leaves a tied head as it was
-    weights |= stored  # whole weights that were trained beside it, such as a reward model's head
+
+    indices = config.get("trainable_token_indices") or {}
+    for layer, ids in (indices if isinstance(indices, dict) else {"embed_tokens": indices}).items():
+        name = HEAD if layer.endswith("lm_head") else EMBEDDING
+        if (rows := stored.get(name.replace(".weight", THEIR_ROWS))) is not None:
+            for each in {name, HEAD} if tied else {name}:
+                weights[each] = weights[each].index_copy(
+                    0, torch.tensor(ids), rows.to(weights[each])
+                )
+
+
+def vocabulary_size(folder: Path) -> int | None:
+    """The rows of an adapter's own embedding or head, if it was saved with one."""
+    if not (folder / ADAPTER_WEIGHTS).exists():
+        return None
+    with suppress(SafetensorError), safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
+        for key in file.keys():  # noqa: SIM118 (it is no dictionary)
+            if re.search(r"(embed_tokens|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$", key):
+                return file.get_slice(key).get_shape()[0]
+    return None
 
 
 def plain_lora_config(folder: Path) -> dict[str, Any]:

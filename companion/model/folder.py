@@ -13,7 +13,7 @@ from torch import Tensor
 from companion.errors import CompanionError
 from companion.files import read_json, write_json
 from companion.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, base_of, find_config, find_model
-from companion.model.adapter import EMBEDDING, HEAD, merge_adapter
+from companion.model.adapter import EMBEDDING, HEAD, merge_adapter, vocabulary_size
 from companion.model.config import LlamaConfig, from_transformers, to_transformers
 from companion.model.llama import Llama, Trunk
 from companion.model.reward import ARCHITECTURE, RewardModel
@@ -23,7 +23,16 @@ INDEX = "model.safetensors.index.json"
 
 
 def load_config(name: str | Path) -> LlamaConfig:
-    return from_transformers(read_json(find_config(find_model(name))))
+    folder = find_model(name)
+    config = from_transformers(read_json(find_config(folder)))
+    if base_of(folder):
+        config.vocab_size = vocabulary_size(folder) or config.vocab_size
+    return config
+
+
+def stored_dtype(name: str | Path) -> str:
+    config = read_json(find_config(name))
+    return config.get("dtype") or config.get("torch_dtype") or "float32"
 
 
 def is_reward_model(name: str | Path) -> bool:
@@ -89,7 +98,7 @@ def save_model(
     """Write `config.json` and the weights, in several files if they pass `max_shard_bytes`."""
     folder = Path(folder)
     weights = model.state_dict()
-    if any(key.endswith(("lora_A.weight", ".codes")) for key in weights):
+    if any(key.endswith(("lora_A.weight", ".codes", ".token_rows")) for key in weights):
         raise CompanionError("This model has adapters or 4-bit weights. Save merged(model).")
     if any(weight.dtype == torch.uint8 for weight in weights.values()):
         raise CompanionError(

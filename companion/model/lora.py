@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from companion.errors import CompanionError, did_you_mean
 from companion.model.freezing import is_under
 from companion.model.nf4 import NF4Linear
+from companion.model.token_rows import fold_token_rows, has_token_rows
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -100,7 +101,10 @@ def merged(model: Model) -> Model:
             plain = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
             plain.weight = nn.Parameter(weight)
             stand_ins[id(layer)] = plain
-    return deepcopy(model, stand_ins)
+    stock = deepcopy(model, stand_ins)
+    if any(map(has_token_rows, stock.modules())):
+        fold_token_rows(stock)
+    return stock
 
 
 def _whole_matrix(layer: nn.Linear | NF4Linear | LoRALinear) -> Tensor:

@@ -8,7 +8,7 @@ from companion.recipe.values import Amount, Count, Name, Positive, Section, Word
 
 
 class LoRASettings(Section):
-    rank: Count | None = None
+    rank: Annotated[Count, Field(le=10_000)] | None = None
     """Freeze the model, and train an adapter of this rank beside each target."""
     alpha: Positive | None = None
     """What an adapter adds is multiplied by `alpha / rank`. Twice the rank if unset."""
@@ -28,7 +28,7 @@ class DPOSettings(Section):
 class GRPOSettings(Section):
     reward: Name | None = None
     """What scores a reply: `answer`, `stories`, your own `file.py:function`, or a reward model."""
-    group_size: Annotated[int, Field(ge=2)] = 8
+    group_size: Annotated[int, Field(ge=2, le=10_000)] = 8
     """Replies to each prompt. They are judged against one another."""
     max_new_tokens: Count = 128
     """The longest reply. A prompt and its reply must also fit in `seq_len`."""

@@ -4,6 +4,8 @@ from typing import Literal
 
 from companion.recipe.values import Count, Name, Names, Section, Shares
 
+EMBEDDED_CORPORA = ("stories", "python-docs")
+
 
 class DataSettings(Section):
     train: Names

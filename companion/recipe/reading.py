@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from companion.errors import CompanionError, did_you_mean
 from companion.recipe.adapting import split_reward
+from companion.recipe.data import EMBEDDED_CORPORA
 from companion.recipe.schema import SECTIONS, Recipe, flatten
 
 BUILTIN = Path(__file__).parent / "builtin"
@@ -23,7 +24,6 @@ KEYS = [
 ]
 PATH_KEYS = ("init_from", "tokenizer", "model.config", "deepspeed_config", "data.train", "data.val")
 DEEPSPEED_KEYS = ("zero_stage", "offload_optimizer", "deepspeed_config")
-EMBEDDED_CORPORA = ("stories", "python-docs")
 # What other trainers call our keys.
 OTHER_NAMES = {
     "learning_rate": "lr",
@@ -56,6 +56,8 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
 
     if not builtin:
         settings = _anchor_paths(settings, [Path.cwd(), path.parent])
+    elif settings["data.train"] in EMBEDDED_CORPORA and Path(settings["data.train"]).exists():
+        settings["data.train"] += ":train"  # ours, and not the user's folder of that name
     given = _anchor_paths(given, [Path.cwd()])
     if given.get("steps"):
         settings.pop("epochs", None)

@@ -18,7 +18,7 @@ class ModelSettings(Section):
     """With `trainer=transformers`: a model whose architecture to train from random weights."""
     dim: Count | None = None
     """The width of each token's vector. 128 if unset."""
-    n_layers: Count | None = None
+    n_layers: Annotated[Count, Field(le=1000)] | None = None
     """The number of blocks. 3 if unset."""
     n_heads: Count | None = None
     """Query heads. 4 if unset."""
@@ -26,7 +26,7 @@ class ModelSettings(Section):
     """Key/value heads. As many as `n_heads` if unset."""
     hidden_dim: Count | None = None
     """The MLP's width. If unset, 8/3 of `dim`, rounded up to a multiple of 64."""
-    vocab_size: Count | None = None
+    vocab_size: Annotated[Count, Field(le=1_000_000)] | None = None
     """Embedding rows, and the size of a new tokenizer. If unset, `tokenizer`'s size, or 2,048."""
     tie_embeddings: bool | None = None
     """Whether the head shares the embedding's weights. True if unset."""
@@ -74,7 +74,7 @@ class Recipe(Section):
     """How many updates to make. Give this or `epochs`."""
     epochs: Annotated[float, Field(gt=0)] | None = None
     """How many times to pass over the data."""
-    batch_size: Count = 16
+    batch_size: Annotated[Count, Field(le=100_000)] = 16
     """Rows in one step, over all processes together. A pair is one row, and so is a prompt with
     its group of replies."""
     micro_batch_size: Count | None = None

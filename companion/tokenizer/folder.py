@@ -9,6 +9,11 @@ from companion.hub import find_tokenizer
 from companion.tokenizer import gpt2, sentencepiece
 from companion.tokenizer.tokenizer import Tokenizer
 
+TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
+
 
 def load_tokenizer(name: str | Path) -> Tokenizer:
     """Load from a folder, a run, a hub name, a `tokenizer.json`, a SentencePiece model, or a
@@ -18,7 +23,8 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
         path = next(p for p in (path / "tokenizer.json", path / "tokenizer.model") if p.exists())
     folder = path.parent
     settings = _settings(folder)
-    stop = _optional_json(folder / "generation_config.json").get("eos_token_id")
+    generation = _optional_json(folder / "generation_config.json")
+    stop = generation.get("eos_token_id")
     stop_ids = [stop] if isinstance(stop, int) else stop or []
 
     try:
@@ -32,9 +38,12 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
         else:
             model = path.read_bytes()
             backend, named = sentencepiece.convert(model)
-            definition = backend.to_str()
+            added = _optional_json(folder / "added_tokens.json")
+            definition = sentencepiece.as_configured(backend, settings, added).to_str()
             settings = named | settings | {"tokenizer_class": "PreTrainedTokenizerFast"}
-        return Tokenizer(definition, settings, stop_ids, model)
+        tokenizer = Tokenizer(definition, settings, stop_ids, model)
+        tokenizer._generation = generation
+        return tokenizer
     except CompanionError:
         raise
     except Exception as error:  # `tokenizers` raises nothing more specific
@@ -61,7 +70,7 @@ def save_tokenizer(tokenizer: Tokenizer, folder: str | Path) -> None:
         "pad_token_id": named.get("pad_token_id", tokenizer.eos_id),
         "eos_token_id": tokenizer.stop_ids,
     }
-    write_json(folder / "generation_config.json", generation)
+    write_json(folder / "generation_config.json", tokenizer._generation | generation)
     if (config := folder / "config.json").exists():  # some readers look for them there
         del generation["pad_token_id"]  # given this, Transformers stops training its embedding
         write_json(config, read_json(config) | generation)
@@ -74,8 +83,18 @@ def _optional_json(path: Path) -> dict[str, Any]:
 def _settings(folder: Path) -> dict[str, Any]:
     settings = _optional_json(folder / "special_tokens_map.json")
     settings |= _optional_json(folder / "tokenizer_config.json")
-    if (template := folder / "chat_template.jinja").exists():
-        settings["chat_template"] = template.read_text(encoding="utf-8-sig")
-    elif isinstance(named := settings.get("chat_template"), list):
-        settings["chat_template"] = {t["name"]: t["template"] for t in named}.get("default")
+    named = settings.get("chat_template")
+    templates = {t["name"]: t["template"] for t in named} if isinstance(named, list) else {}
+    for name, file in TEMPLATE_FILES.items():
+        if (folder / file).exists():
+            templates[name] = (folder / file).read_text(encoding="utf-8-sig")
+    if templates.keys() >= {"default", "tool_use"}:  # Transformers picks between them in this way
+        with_tools, without = (
+            templates[name].removesuffix("\n") for name in ("tool_use", "default")
+        )
+        settings["chat_template"] = (
+            f"{{% if tools is not none %}}\n{with_tools}{{% else %}}\n{without}{{% endif %}}"
+        )
+    elif templates:
+        settings["chat_template"] = templates.get("default")
     return settings

@@ -16,6 +16,7 @@ from tokenizers import models, pre_tokenizers, trainers
 
 from companion.tokenizer.scripts import could_be_english
 from companion.tokenizer.tokenizer import Tokenizer
+from companion.tokenizer.train import LONGEST_WORD
 
 Merge = tuple[str, str]
 FIRST_SYMBOL = 0x10000  # from here up, no character is white space or a surrogate
@@ -53,7 +54,9 @@ def _runs(
             run.append(left)
             if word != next_word or not may_join(left, right):
                 if len(run) > 1:
-                    runs["".join([chr(FIRST_SYMBOL + token) for token in run])] += 1
+                    symbols = "".join([chr(FIRST_SYMBOL + token) for token in run])
+                    cuts = range(0, len(run), LONGEST_WORD)  # see `in_short_words`
+                    runs.update(symbols[cut : cut + LONGEST_WORD] for cut in cuts)
                 run = []
     return runs
 

@@ -1,9 +1,11 @@
 """Train with the SentencePiece library, and restate its model as a `tokenizer.json`."""
 
 import io
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
@@ -98,3 +100,56 @@ def convert(model: bytes) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
             single=f"{bos} $A", special_tokens=[(bos, original.bos_id())]
         )
     return backend, named
+
+
+def as_configured(
+    backend: tokenizers.Tokenizer, settings: dict[str, Any], added: dict[str, int]
+) -> tokenizers.Tokenizer:
+    """What Transformers makes of a `tokenizer.model`, given the files beside it.
+
+    `settings` is tokenizer_config.json, and `added` is the older added_tokens.json.
+    """
+    if "Llama" in settings.get("tokenizer_class", ""):
+        backend = _with_metaspace(backend, settings)
+
+    named = [value for key, value in settings.items() if key.endswith("_token")]
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        named += settings[key] if isinstance(settings.get(key), list) else []
+    named = [token["content"] if isinstance(token, dict) else token for token in named]
+    named = [token for token in named if isinstance(token, str)]
+    by_id = {i: {"content": token} for token, i in added.items()}
+    by_id |= {int(i): token for i, token in settings.get("added_tokens_decoder", {}).items()}
+    for i, token in sorted(by_id.items()):
+        special = bool(token.get("special")) or token["content"] in named
+        options = {key: bool(token.get(key)) for key in ("lstrip", "rstrip", "single_word")}
+        new = tokenizers.AddedToken(token["content"], special=special, normalized=False, **options)
+        backend.add_tokens([new])
+        if (given := backend.token_to_id(token["content"])) != i:
+            raise CompanionError(
+                f"The files beside tokenizer.model give {token['content']!r} the id {i}, and by "
+                f"its place it would be {given}. Put this model's tokenizer.json beside them."
+            )
+    backend.add_special_tokens([token for token in named if backend.token_to_id(token) is None])
+    if settings.get("add_bos_token") is False:
+        backend.post_processor = processors.TemplateProcessing(single="$A")
+    return backend
+
+
+def _with_metaspace(
+    backend: tokenizers.Tokenizer, settings: dict[str, Any]
+) -> tokenizers.Tokenizer:
+    """Transformers' Llama tokenizer spells a space as ▁, and has its own rule for a first one."""
+    scheme = "always" if settings.get("legacy") else "first"
+    scheme = "never" if settings.get("add_prefix_space") is False else scheme
+    parts = json.loads(backend.to_str()) | {"normalizer": None}
+    model = parts["model"]
+    model["vocab"] = {piece.replace(" ", "▁"): i for piece, i in model["vocab"].items()}
+    model["merges"] = [[piece.replace(" ", "▁") for piece in pair] for pair in model["merges"]]
+    # It also ranks merges by their piece's id, and not by its score. Runs of spaces then differ.
+    model["merges"].sort(key=lambda pair: model["vocab"]["".join(pair)])
+    backend = tokenizers.Tokenizer.from_str(json.dumps(parts))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace("▁", scheme, split=False)
+    decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    decoding += [] if scheme == "never" else [decoders.Strip(" ", left=1)]
+    backend.decoder = decoders.Sequence(decoding)
+    return backend

@@ -10,7 +10,8 @@ import tokenizers
 
 from companion.errors import CompanionError
 from companion.files import digest
-from companion.tokenizer.chat import ChatTemplate, Message, chatml
+from companion.tokenizer.chat import ChatEncoder, chatml
+from companion.tokenizer.messages import Message
 
 # Byte-level BPE spells each byte as one visible character: itself, or else one from U+0100 up.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -35,6 +36,7 @@ class Tokenizer:
         self._settings = settings  # tokenizer_config.json
         self._more_stop_ids = list(stop_ids)  # from generation_config.json
         self._sentencepiece_model = sentencepiece_model  # tokenizer.model
+        self._generation: dict[str, Any] = {}  # the rest of generation_config.json
 
         self._backend = tokenizers.Tokenizer.from_str(definition)
         self._backend.no_truncation()
@@ -68,7 +70,7 @@ class Tokenizer:
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies, and worker processes, build their own from the same files' contents."""
         files = (self._definition, self._settings, self._more_stop_ids, self._sentencepiece_model)
-        return Tokenizer, files
+        return Tokenizer, files, {"_generation": self._generation}
 
     def encode(self, text: str) -> list[int]:
         """The text's own tokens, with nothing added at either end."""
@@ -82,14 +84,32 @@ class Tokenizer:
     def encode_chat(
         self, messages: Sequence[Message], add_generation_prompt: bool = False
     ) -> tuple[list[int], list[bool]]:
-        """A conversation's tokens, and a mask that is true on each answer and its end token."""
-        return self._chat.encode_batch([messages], add_generation_prompt)[0]
+        """A conversation's tokens, and a mask that is true on each answer and its end token.
+
+        A turn may also have `reasoning_content`, `tool_calls` or `"train": False`, and the first
+        may have `tools`.
+        """
+        if add_generation_prompt:
+            return self._chat.prompt(messages)
+        return self.encode_chat_batch([messages])[0]
 
     def encode_chat_batch(
         self, conversations: Sequence[Sequence[Message]]
     ) -> list[tuple[list[int], list[bool]]]:
         """The same for many conversations, on every core."""
-        return self._chat.encode_batch(conversations)
+        encoded = self.encode_chat_rows(conversations)
+        if any(len(rows) > 1 for rows in encoded):
+            raise CompanionError(
+                "As one row, this model's chat template would lose some of a conversation, such as "
+                "the reasoning of an earlier answer. Use encode_chat_rows."
+            )
+        return [rows[0] for rows in encoded]
+
+    def encode_chat_rows(
+        self, conversations: Sequence[Sequence[Message]]
+    ) -> list[list[tuple[list[int], list[bool]]]]:
+        """Each conversation's rows to train on: one or, if that would lose text, one an answer."""
+        return self._chat.rows(conversations)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False)
@@ -112,20 +132,24 @@ class Tokenizer:
     @cached_property
     def stop_ids(self) -> list[int]:
         """The tokens that end a generation: the end of a text, and the end of a turn."""
-        ids = [self.eos_id, *self._more_stop_ids, self._chat.end_of_turn()]
+        end_of_turn = self.token_id(self._chat.template.end_of_turn or "")
+        ids = [self.eos_id, *self._more_stop_ids, end_of_turn]
         return [token for token in dict.fromkeys(ids) if token is not None]
 
     @property
     def chat_template(self) -> str:
         """Its own Jinja template or, if it came with none, ChatML."""
-        return self._chat.source
+        return self._chat.template.source
 
     @cached_property
-    def _chat(self) -> ChatTemplate:
+    def _chat(self) -> ChatEncoder:
         template = self._settings.get("chat_template")
         if template is None:
             template = chatml(bool(self.prefix_ids), self.token_id("<|im_end|>") is not None)
-        return ChatTemplate(template, self._definition, self._named, self.token_bytes)
+        others = {
+            k: v for k, v in self._settings.items() if k.endswith("_token") and type(v) is str
+        }
+        return ChatEncoder(template, self._definition, others | self._named, self.token_bytes)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,7 +1,8 @@
 """Learn a vocabulary from text. Every kind can spell any byte, so none has an unknown token."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
@@ -13,7 +14,13 @@ from companion.tokenizer.tokenizer import Tokenizer
 
 KINDS = ("bpe", "sentencepiece", "char")
 SMALLEST_VOCABULARY = len(CONTROL_TOKENS) + 256
-LARGEST_VOCABULARY = 10_000_000
+LARGEST_VOCABULARY = 1_000_000
+# So many letters, digits, signs or spaces in a row. It is tried only where such a run starts.
+LONGEST_WORD = 256
+KINDS_OF_CHARACTER = (r"[^\W\d_]", r"\d", r"[^\w\s]|_", r"\s")
+ENDLESS_WORD = re.compile(
+    "|".join(f"(?<!{kind})(?:{kind}){{{LONGEST_WORD + 1},}}" for kind in KINDS_OF_CHARACTER)
+)
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int, kind: str = "bpe") -> Tokenizer:
@@ -47,6 +54,18 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, kind: str = "bpe") ->
     return Tokenizer(backend.to_str(), settings, sentencepiece_model=model)
 
 
+def in_short_words(texts: Iterable[str]) -> Iterator[str]:
+    """The same texts, cut inside any endless word, such as a genome. BPE's time to learn from a
+    word grows with the square of its length."""
+    for text in texts:
+        start = 0
+        for word in ENDLESS_WORD.finditer(text):
+            for cut in range(word.start() + LONGEST_WORD, word.end(), LONGEST_WORD):
+                yield text[start:cut]
+                start = cut
+        yield text[start:]
+
+
 def _byte_level_bpe(texts: Iterable[str], vocab_size: int) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)  # GPT-2's pattern
@@ -57,7 +76,7 @@ def _byte_level_bpe(texts: Iterable[str], vocab_size: int) -> tokenizers.Tokeniz
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    backend.train_from_iterator(texts, trainer)
+    backend.train_from_iterator(in_short_words(texts), trainer)
     return backend
 
 

@@ -29,7 +29,7 @@ def model_at(step: int, run: RunFolder, recipe: Recipe, tokenizer: Tokenizer) ->
     else:
         model = new_model(recipe, tokenizer)
     parameters = sum(weight.numel() for weight in model.parameters())
-    adapt(model, recipe)
+    adapt(model, recipe, run.read_status().get("token_rows", []))
     if step and recipe.lora.rank:
         checkpoint = run.checkpoint(step)
         restore_adapter(model, checkpoint, read_tensors(checkpoint, torch.float32))

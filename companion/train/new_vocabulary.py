@@ -30,6 +30,11 @@ def check_same_meaning(init_from: str | Path, tokenizer: Tokenizer) -> None:
         )
 
 
+def new_tokens(init_from: str | Path, tokenizer: Tokenizer) -> list[int]:
+    own = _own_tokenizer(init_from)
+    return list(old_pieces(own, tokenizer)) if own else []
+
+
 def fit_embeddings(model: Any, init_from: str | Path, tokenizer: Tokenizer) -> None:
     """Start a row for each new token, in place, in our Llama or in a model of Transformers.
 

@@ -7,17 +7,20 @@ from filelock import FileLock
 
 from companion.console import note, warn
 from companion.data.bins import Bins
-from companion.data.pack import pack
-from companion.data.packed import Packed
+from companion.data.held_out import for_a_tokenizer
+from companion.data.pack import READER_VERSION, pack
+from companion.data.packed import INDEX, Packed
 from companion.data.sources import Source
-from companion.data.split import left_out, rows_for
+from companion.data.split import is_a_copy, left_out, rows_for, shared
 from companion.errors import CompanionError
-from companion.files import cache_folder, digest, file_digest, new_folder
+from companion.files import cache_folder, digest, file_digest, read_json
+from companion.folders import new_folder
 from companion.hub import find_model, tokenizer_of_config
 from companion.model.folder import weight_files
 from companion.recipe import Recipe
 from companion.recipe.adapting import split_reward
 from companion.recipe.schema import DEFAULT_VOCAB_SIZE
+from companion.run import RunFolder
 from companion.tokenizer import Tokenizer, load_tokenizer, save_tokenizer, train_tokenizer
 from companion.train.new_vocabulary import check_same_meaning
 from companion.train.objectives.reward_functions import OURS, check_answers, check_reward
@@ -77,20 +80,27 @@ def _weights_fingerprint(name: str) -> str | None:
     return digest(*map(file_digest, weight_files(find_model(name))))
 
 
-def prepare(recipe: Recipe, sources: dict[str, Source], own_tokenizer: Path | None) -> Prepared:
-    """`own_tokenizer` is that of a run being resumed, which no longer needs its `init_from`."""
-    if own_tokenizer:
-        tokenizer = load_tokenizer(own_tokenizer)
+def prepare(recipe: Recipe, sources: dict[str, Source], resumed: RunFolder | None) -> Prepared:
+    """A run that is `resumed` keeps its own tokenizer and data, and needs no `init_from`."""
+    if resumed:
+        tokenizer = load_tokenizer(resumed.tokenizer)
     else:
-        tokenizer = tokenizer_for(recipe, sources["train"])
+        tokenizer = tokenizer_for(recipe, sources)
         check_model(recipe, tokenizer)
 
     if recipe.grpo.reward:
         check_reward(recipe.grpo.reward)
 
     chat = recipe.objective != "pretrain"
-    train = pack(sources["train"], tokenizer, chat, recipe.data.max_tokens)
-    val = pack(sources["val"], tokenizer, chat, MOST_VAL_TOKENS) if "val" in sources else None
+    earlier = read_json(resumed.data) if resumed else {}
+    packs = {}
+    for key, source in sources.items():
+        source.pin(earlier.get(key, {}).get("revisions", {}))
+        limit = recipe.data.max_tokens if key == "train" else MOST_VAL_TOKENS
+        folder = _still_there(earlier.get(key, {}).get("packed"))
+        folder = folder or pack(source, tokenizer, chat, limit).folder
+        packs[key] = packed_for(resumed, folder)
+    train, val = packs["train"], packs.get("val")
     rows, val_rows, _ = rows_for(recipe, train, val)
     steps = recipe.total_steps(len(rows))
     if recipe.warmup > (recipe.decay_steps or steps):
@@ -119,6 +129,15 @@ def prepare(recipe: Recipe, sources: dict[str, Source], own_tokenizer: Path | No
             f"the data has only {len(train):,} tokens, and this run repeats it {repeats:,.0f} "
             "times. The model will learn it by heart. Add data, or take fewer steps."
         )
+    if val and is_a_copy(val, train):
+        warn(
+            "data.val is data.train, or most of it, so it cannot show how the model does on new "
+            "data. It is ignored, and a part of data.train is held out."
+        )
+    elif val and (both := shared(train, val)) is not None and both.any():
+        note(
+            f"{both.sum():,} records of data.train are in data.val too, so they are not trained on."
+        )
     if val_rows is None and not recipe.data.split:
         warn("there is too little data to hold any out, so no val_loss will be measured.")
     if chat and not recipe.init_from:
@@ -126,20 +145,50 @@ def prepare(recipe: Recipe, sources: dict[str, Source], own_tokenizer: Path | No
     return Prepared(tokenizer, train, val, steps)
 
 
-def tokenizer_for(recipe: Recipe, source: Source) -> Tokenizer:
+def _still_there(recorded: str | None) -> Path | None:
+    """The packed data that a run began with, even if the cache has moved since."""
+    if recorded is None:
+        return None
+    index = cache_folder() / "packed" / Path(recorded).name / INDEX
+    return index.parent if index.exists() and read_json(index).get("complete") else None
+
+
+def packed_for(run: RunFolder | None, folder: Path) -> Packed:
+    """A run goes on holding out the rows that it began with."""
+    packed = Packed(folder)
+    if run and run.read_status()["format_version"] == 1:
+        packed.entries = None
+    return packed
+
+
+def tokenizer_for(recipe: Recipe, sources: dict[str, Source]) -> Tokenizer:
     config = recipe.model.config
     given = recipe.tokenizer or recipe.init_from or (config and tokenizer_of_config(config))
-    return load_tokenizer(given or _trained_tokenizer(recipe, source))
+    tokenizer = load_tokenizer(given or _trained_tokenizer(recipe, sources))
+    if recipe.tokenizer and recipe.init_from:  # how to generate is the model's to say
+        file = find_model(recipe.init_from) / "generation_config.json"
+        tokenizer._generation = read_json(file) if file.exists() else {}
+    if recipe.trainer == "transformers":
+        from companion.train.hf.model import transformers_config
+        from companion.train.hf.own_rules import as_transformers_will_load
+
+        tokenizer = as_transformers_will_load(tokenizer, transformers_config(recipe, tokenizer))
+    return tokenizer
 
 
-def _trained_tokenizer(recipe: Recipe, source: Source) -> Path:
+def _trained_tokenizer(recipe: Recipe, sources: dict[str, Source]) -> Path:
+    """It learns nothing from what will be held out."""
+    source, val, shares = sources["train"], sources.get("val"), recipe.data.split
+    holds_out = not shares and (val is None or val.fingerprint == source.fingerprint)
     vocab_size, kind = recipe.model.vocab_size or DEFAULT_VOCAB_SIZE, recipe.tokenizer_kind
-    folder = cache_folder() / "tokenizers" / digest(source.fingerprint, vocab_size, kind)
+    key = digest(READER_VERSION, source.fingerprint, vocab_size, kind, holds_out)
+    folder = cache_folder() / "tokenizers" / key
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             note(f"Training a {kind} tokenizer of up to {vocab_size:,} entries.")
-            tokenizer = train_tokenizer(source.sample(), vocab_size, kind)
+            texts = for_a_tokenizer(source.sampled_records()) if holds_out else source.sample()
+            tokenizer = train_tokenizer(texts, vocab_size, kind)
             with new_folder(folder) as draft:
                 save_tokenizer(tokenizer, draft)
     return folder

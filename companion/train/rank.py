@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 
 from companion.data.batches import Rows
-from companion.data.packed import Packed
 from companion.data.split import rows_for
 from companion.device import take_device
 from companion.errors import CompanionError, first_line
@@ -21,6 +20,7 @@ from companion.train.assembly import make_objective, make_recorder, model_at
 from companion.train.backends import make_backend
 from companion.train.environment import record_environment
 from companion.train.loop import train
+from companion.train.prepare import packed_for
 
 LOST = (
     "It lost its connection to another rank, which the launcher's own output names. If nobody "
@@ -53,7 +53,8 @@ def load_rows(run: RunFolder, recipe: Recipe) -> tuple[Rows, Rows | None]:
 
 
 def _all_rows(run: RunFolder, recipe: Recipe) -> tuple[Rows, Rows | None, Rows | None]:
-    packed = {key: Packed(Path(value["packed"])) for key, value in read_json(run.data).items()}
+    recorded = read_json(run.data).items()
+    packed = {key: packed_for(run, Path(value["packed"])) for key, value in recorded}
     return rows_for(recipe, packed["train"], packed.get("val"))
 
 

@@ -1,9 +1,11 @@
 """The model that a run starts with, and which of its weights are trained."""
 
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 
@@ -13,11 +15,12 @@ from companion.inference.loading import check_vocabulary
 from companion.model import Llama, LlamaConfig, load_model, save_model
 from companion.model.bnb import bitsandbytes
 from companion.model.config import stretched
-from companion.model.folder import is_reward_model, load_config, load_reward_model
+from companion.model.folder import is_reward_model, load_config, load_reward_model, stored_dtype
 from companion.model.freezing import freeze_except
 from companion.model.lora import add_lora, merged
 from companion.model.nf4 import quantize_blocks
 from companion.model.reward import RewardModel
+from companion.model.token_rows import add_token_rows
 from companion.recipe import Recipe
 from companion.recipe.schema import DEFAULT_VOCAB_SIZE, SHAPE_DEFAULTS
 from companion.tokenizer import Tokenizer
@@ -66,6 +69,19 @@ def check_starting_model(recipe: Recipe, tokenizer: Tokenizer | None = None) -> 
             _choose_weights(scorer if recipe.objective == "reward" else model, recipe)
 
 
+def check_size(config: LlamaConfig) -> None:
+    """Whatever the backend, each process first makes the whole model in the CPU's memory."""
+    attention = 2 * (config.n_heads + config.n_kv_heads) * config.head_dim
+    rows = config.vocab_size + config.n_layers * (attention + 3 * config.hidden_dim)
+    needed, memory = 4 * rows * config.dim, psutil.virtual_memory().total
+    if needed > memory + psutil.swap_memory().total:
+        raise CompanionError(
+            f"With model.dim={config.dim}, model.hidden_dim={config.hidden_dim} and "
+            f"model.n_layers={config.n_layers}, the weights alone take {needed / 1e9:,.0f} GB, and "
+            f"this machine has {memory / 1e9:,.0f} GB of memory. Make the model smaller."
+        )
+
+
 def check_can_write(init_from: str) -> None:
     if is_reward_model(init_from):
         raise CompanionError(
@@ -109,20 +125,31 @@ def fits_bfloat16(model: nn.Module) -> bool:
     return all(torch.equal(weight.bfloat16().float(), weight) for weight in model.parameters())
 
 
+def starting_dtype(recipe: Recipe) -> str | None:
+    return stored_dtype(recipe.init_from) if recipe.init_from else None
+
+
 def hub_base(recipe: Recipe) -> str | None:
     """The name of the hub's model, if LoRA adapts that one just as it was published."""
     name = recipe.init_from or ""
-    if not recipe.lora.rank or recipe.model.rope_scaling or recipe.tokenizer:
+    if (
+        not recipe.lora.rank
+        or recipe.lora.quantize
+        or recipe.model.rope_scaling
+        or recipe.tokenizer
+    ):
         return None
     return name if is_hub_name(name) and not base_of(find_model(name)) else None
 
 
-def adapt(model: Model, recipe: Recipe) -> None:
+def adapt(model: Model, recipe: Recipe, token_rows: Sequence[int] = ()) -> None:
     """Round, freeze and add adapters, as the recipe asks."""
     if recipe.lora.quantize:
         quantize_blocks(model)
     torch.manual_seed(recipe.seed)
     _choose_weights(model, recipe)
+    if token_rows:
+        add_token_rows(model, token_rows)
 
 
 def _choose_weights(model: Model, recipe: Recipe) -> None:

@@ -7,20 +7,15 @@ from pathlib import Path
 import torch
 
 from companion.errors import CompanionError, did_you_mean, require
-from companion.files import (
-    draft_of,
-    flush_to_disk,
-    output_folder,
-    read_json,
-    refuse_to_overwrite,
-    write_text,
-)
-from companion.hub import base_of, find_config, find_model
+from companion.files import draft_of, flush_to_disk, write_text
+from companion.folders import output_folder, refuse_to_overwrite
+from companion.hub import base_of, find_model
 from companion.inference.gguf_file import PRECISIONS, check_range, write_gguf
 from companion.inference.loading import check_vocabulary
 from companion.model import Llama, load_model, save_model
-from companion.model.folder import is_reward_model, load_reward_model
+from companion.model.folder import is_reward_model, load_reward_model, stored_dtype
 from companion.model.reward import RewardModel
+from companion.run import RunFolder, is_run
 from companion.tokenizer import load_tokenizer, save_tokenizer
 from companion.workflows.model_card import model_card
 from companion.workflows.modelfile import modelfile
@@ -33,7 +28,7 @@ def export_hf(name: str | Path, out: Path, dtype: str = "auto") -> None:
     out = expanded(out)
     refuse_to_overwrite(out)
     folder = find_model(name)
-    kind = SIXTEEN_BITS.get(_stored_dtype(folder) if dtype == "auto" else dtype, torch.float32)
+    kind = SIXTEEN_BITS.get(_usual_dtype(folder) if dtype == "auto" else dtype, torch.float32)
     model = _load(folder, kind)
     if kind == torch.float16 and not all(weight.isfinite().all() for weight in model.parameters()):
         for key, weight in _load(folder, torch.float32).state_dict().items():  # before rounding
@@ -71,7 +66,7 @@ def export_gguf(name: str | Path, out: str | Path, precision: str = "float16") -
             "--format hf."
         )
     # Load without rounding. An adapter's small changes would be lost in its base's 16 bits.
-    dtype = "float32" if base_of(folder) else _stored_dtype(folder)
+    dtype = "float32" if base_of(folder) else stored_dtype(folder)
     model = load_model(folder, SIXTEEN_BITS.get(dtype, torch.float32))
     tokenizer = load_tokenizer(folder)
     check_vocabulary(tokenizer, model.config.vocab_size)
@@ -111,6 +106,9 @@ def _load(folder: Path, kind: torch.dtype) -> Llama | RewardModel:
     return load_model(folder, kind)
 
 
-def _stored_dtype(folder: Path) -> str:
-    config = read_json(find_config(folder))
-    return config.get("dtype") or config.get("torch_dtype") or "float32"
+def _usual_dtype(folder: Path) -> str:
+    """What a LoRA run leaves is in float32, but its precision is that of the model it adapted."""
+    for run in map(RunFolder, folder.absolute().parents[:2]):
+        if is_run(run.path) and (run.adapter.exists() or base_of(folder)) and run.base.exists():
+            return run.read_status().get("base_dtype") or stored_dtype(run.base)
+    return stored_dtype(folder)

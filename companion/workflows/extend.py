@@ -7,7 +7,8 @@ from typing import Any
 from companion.console import note, warn
 from companion.data.sources import Source
 from companion.errors import CompanionError
-from companion.files import output_folder, read_json, refuse_to_overwrite, write_json
+from companion.files import write_json
+from companion.folders import output_folder, refuse_to_overwrite
 from companion.hub import base_of, find_model
 from companion.run import RunFolder
 from companion.tokenizer import Tokenizer, load_tokenizer, save_tokenizer
@@ -42,6 +43,7 @@ def extend(
     source.report()
     note(f"Learning {new_tokens:,} tokens from {sum(map(len, texts)):,} characters.")
     new = extend_tokenizer(old, texts, new_tokens, mode, keep)
+    new._generation = old._generation
     pieces = old_pieces(old, new)
     learned = [token for token in pieces if token not in new._added]
     if len(learned) < new_tokens:
@@ -59,9 +61,6 @@ def extend(
         if folder:
             copy_with_new_rows(folder, draft, {token: pieces[token] for token in learned})
         save_tokenizer(new, draft)
-        if folder and (settings := folder / "generation_config.json").exists():
-            ids = read_json(draft / settings.name)
-            write_json(draft / settings.name, read_json(settings) | ids)
         write_json(draft / "extension.json", report)
     return report
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from companion.console import warn
 from companion.errors import CompanionError
+from companion.inference.sampling import Sampling, own_settings
 from companion.tokenizer import Message, Tokenizer
 
 MARK = "\ufdd0"
@@ -25,6 +26,10 @@ def modelfile(gguf_name: str, tokenizer: Tokenizer, context: int) -> str:
             "Modelfile has no TEMPLATE. Ollama recognises some. If it does not, write one."
         )
     stops = [tokenizer.decode([token]) for token in tokenizer.stop_ids]
+    own = own_settings(Sampling(), tokenizer)
+    stops += own.stop or []
+    if own.repetition_penalty != 1:
+        lines.append(f"PARAMETER repeat_penalty {own.repetition_penalty}")
     lines += [f'PARAMETER stop "{s}"' for s in stops if s and s.isprintable() and '"' not in s]
     lines.append(f"PARAMETER num_ctx {min(context, MOST_CONTEXT)}")
     return "\n".join(lines) + "\n"
@@ -35,7 +40,7 @@ def _template(tokenizer: Tokenizer) -> str:
 
     def render(*roles: str, prompting: bool = False) -> str:
         messages: Sequence[Message] = [{"role": role, "content": MARK} for role in roles]
-        return tokenizer._chat.render(messages, prompting).removeprefix(bos)
+        return tokenizer._chat.template.render(messages, prompting).removeprefix(bos)
 
     system = render("system")
     user = _added(system, render("system", "user"))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from companion.console import note
 from companion.errors import CompanionError, first_line
+from companion.hub import TOKEN_WITHHELD, withholds_token
 
 WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".h5", ".msgpack")
 
@@ -18,6 +19,8 @@ def check_push(repository: str) -> None:
         raise CompanionError(f"--push takes a hub name as owner/name, not {repository!r}.")
     if not hub.get_token():
         raise CompanionError("--push needs a token that may write. Run `hf auth login` first.")
+    if withholds_token():
+        raise CompanionError(f"--push needs your token. {TOKEN_WITHHELD} Or unset HF_ENDPOINT.")
 
 
 def push(files: Sequence[Path], repository: str, public: bool = False) -> str:

@@ -13,17 +13,18 @@ from companion.data.sources import Source
 from companion.data.split import train_and_val
 from companion.data.stories import story
 from companion.errors import CompanionError
-from companion.files import new_folder
+from companion.folders import USUAL_FILES, new_folder
 from companion.inference import Sampling, generate, generate_batch, load
 from companion.jsonl import read_records
 from companion.launch.foreground import train_in_foreground
 from companion.recipe import load_recipe
 from companion.recipe.reading import as_overrides
 from companion.run import RunFolder
-from companion.train.prepare import tokenizer_for
+from companion.train.prepare import open_sources, tokenizer_for
 from companion.workflows.story_questions import answer_rates
 
 RECORDS_TO_LOOK_AT = 10_000
+CLEARLY_WORSE = 1.02  # a held-out loss so many times its lowest has turned up
 
 
 def quickstart(
@@ -40,31 +41,35 @@ def quickstart(
         )
     overrides = [*as_overrides({"data.train": list(data)} if data else {}), *overrides]
     recipe = load_recipe("tiny", overrides)
-    own_data = recipe.data.train != ["stories"]
+    own_data = recipe.data.train not in (["stories"], ["stories:train"])
 
     note("1. Tokenizer and pretraining")
-    source = Source.from_recipe(recipe.data.train, recipe.data)
+    sources = open_sources(recipe)
+    source = sources["train"]
     fine_tune = _has_conversations(source)
     if fine_tune and own_data:  # learn now, and not after pretraining, if no prompt fits a row
         seq_len = load_recipe("tiny-sft", overrides).seq_len
-        packed = pack(source, tokenizer_for(recipe, source), True, recipe.data.max_tokens)
+        packed = pack(source, tokenizer_for(recipe, sources), True, recipe.data.max_tokens)
         train_and_val(packed, None, seq_len)
-    last = _train(pretrain, "tiny", overrides)
-    report: dict[str, Any] = {"model": str(final), "val_loss": {"pretrain": _val_loss(pretrain)}}
+    base, loss = _train(pretrain, "tiny", overrides)
+    report: dict[str, Any] = {"model": str(final), "val_loss": {"pretrain": loss}}
+    last = base
     if fine_tune:
         note("2. Fine-tuning")
-        last = _train(
-            sft, "tiny-sft", [*overrides, "tokenizer=null", f"init_from={pretrain.model}"]
-        )
-        report["val_loss"]["sft"] = _val_loss(sft)
+        start = load_recipe(sft.recipe).init_from if sft.has_weights() else None
+        start = start if start and Path(start).exists() else str(base)  # one that has begun goes on
+        settings = [*overrides, "tokenizer=null", f"init_from={start}"]
+        last, report["val_loss"]["sft"] = _train(sft, "tiny-sft", settings)
     else:
         note("2. Skipping SFT: the data is plain text, and fine-tuning needs conversations.")
     with new_folder(final) as draft:
-        shutil.copytree(last, draft, dirs_exist_ok=True)
+        for file in last.iterdir():
+            if USUAL_FILES.fullmatch(file.name) and not file.name.startswith("trainer_state"):
+                shutil.copy(file, draft)
 
     note("3. Evaluation and samples")
     writing = Sampling(temperature=0.7, top_k=40, seed=0)
-    report["samples"] = [c.text for c in generate_batch(*load(pretrain.model), [""] * 3, writing)]
+    report["samples"] = [c.text for c in generate_batch(*load(base), [""] * 3, writing)]
     if not own_data:
         model, tokenizer = load(final)
         report |= answer_rates(model, tokenizer)
@@ -75,15 +80,27 @@ def quickstart(
     return report
 
 
-def _train(run: RunFolder, recipe: str, overrides: Sequence[str]) -> Path:
+def _train(run: RunFolder, name: str, overrides: Sequence[str]) -> tuple[Path, float | None]:
+    """Return the model to go on from, and its held-out loss."""
+    recipe = load_recipe(name, overrides)
+    if not any(override.startswith("save_every=") for override in overrides):
+        recipe = recipe.model_copy(update={"save_every": recipe.eval_every})  # any may be the best
     # A tiny model gains nothing from a second GPU.
-    if train_in_foreground(load_recipe(recipe, overrides), run.path, nproc=1) != "finished":
+    if train_in_foreground(recipe, run.path, nproc=1) != "finished":
         raise KeyboardInterrupt
-    return run.model
 
-
-def _val_loss(run: RunFolder) -> float | None:
-    return read_records(run.metrics)[-1].get("val_loss")
+    records = read_records(run.metrics)
+    final = records[-1].get("val_loss")
+    saved = [r for r in records if "val_loss" in r and r["step"] in run.checkpoint_steps()]
+    best = min(saved, key=lambda record: record["val_loss"], default=None)
+    if best is None or final is None or final <= CLEARLY_WORSE * best["val_loss"]:
+        return run.model, final
+    note(
+        f"The held-out loss was lowest at step {best['step']:,}, and then rose from "
+        f"{best['val_loss']:.3f} to {final:.3f} as the model learned the data by heart. So we go "
+        "on from that step's checkpoint. More data would give a better model."
+    )
+    return run.checkpoint(best["step"]), best["val_loss"]
 
 
 def _has_conversations(source: Source) -> bool:

@@ -217,7 +217,7 @@ def test_a_download_that_broke_off_is_refused(read, suffix):
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.jsonl", "<!DOCTYPE html>\n", "not valid JSON"),
         ("a.csv", "question,answer,Answer\na,b,c\n", "two columns are called answer"),
-        ("a.csv", "Why?,Because.\nquestion,answer\na,b\n", "no layout"),
+        ("a.csv", "Why?,Because.\nquestion,answer\na,b\n", "line 2: this looks like the header"),
         ("a.json", '[{"text": "a"}, {"text": x}, {"text": "b"}]', "cannot be skipped"),
     ],
     ids=lambda value: str(value)[:20],

@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from companion.data.pack import pack
 from companion.data.records import canonical
 from companion.data.sources import Reader, Source
 from companion.errors import CompanionError
@@ -23,8 +24,8 @@ PAIR = {"prompt": TWO[:3], "chosen": "b", "rejected": "c"}
 TRANSCRIPT = "\n\nHuman: q\n\nAssistant: a\n\nHuman: r\n\nAssistant:"
 WORSE = TWO[:3] + turns(("assistant", "c"))
 CALL = {"name": "add", "arguments": '{"x": 1}'}
-CALLED = '<tool_call>{"name": "add", "arguments": {"x": 1}}</tool_call>'
-USED = turns(("user", "q"), ("assistant", CALLED), ("tool", "2"))
+CALLED = {"type": "function", "function": {"name": "add", "arguments": {"x": 1}}}
+USED = [ONE[0], {"role": "assistant", "content": "", "tool_calls": [CALLED]}, *turns(("tool", "2"))]
 
 
 @pytest.fixture
@@ -69,7 +70,7 @@ def read(tmp_path):
         (spoken(("human", "q"), ("function_call", json.dumps(CALL)), ("observation", "2")), USED),
         (
             {"messages": SYSTEM + ONE, "tools": [{"name": "add"}]},
-            turns(("system", 's\n\n<tools>[{"name": "add"}]</tools>')) + ONE,
+            {"messages": SYSTEM + ONE, "tools": [{"name": "add"}]},
         ),
     ],
 )
@@ -162,14 +163,14 @@ def test_stray_quotes_do_not_join_the_rows_of_a_tsv_in_silence(tmp_path):
     assert "one row of 3 lines, from line 2" in source.findings()[0]
 
 
-def test_what_a_row_says_about_training_is_not_dropped_in_silence(tmp_path):
-    rows = [
-        {"messages": [ONE[0], ONE[1] | {"weight": 0}]},
-        {"messages": [ONE[0], ONE[1] | {"weight": 1, "reasoning_content": "Hm."}]},
-        {"prompt": "q", "completion": "a", "label": False},
-        {"prompt": "q", "completion": "a", "label": True},
-    ]
-    source = Source([str(write_jsonl(tmp_path / "a.jsonl", rows))])
-    assert list(Reader(source, chat=True)) == [ONE] * 4
-    for what in ('a turn with a "weight"', "reasoning", 'a "label"'):
-        assert any(f"1 of 4 records have {what}" in line for line in source.findings())
+def test_a_template_with_no_place_for_tools_or_reasoning_gets_them_as_text(tmp_path, tokenizer):
+    answer = ONE[1] | {"reasoning_content": "Hm.", "weight": 0.5}
+    row = {"messages": [*SYSTEM, *USED, answer], "tools": [{"name": "add"}]}
+    packed = pack(Source([str(write_jsonl(tmp_path / "a.jsonl", [row]))]), tokenizer, chat=True)
+    assert tokenizer.decode(packed.tokens(0, len(packed)).tolist()) == (
+        '<|system|>s\n\n<tools>[{"name": "add"}]</tools><|end|><|user|>q<|end|>'
+        '<|assistant|><tool_call>{"name": "add", "arguments": {"x": 1}}</tool_call><|end|>'
+        "<|tool|>2<|end|><|assistant|><think>Hm.</think>a<|end|>"
+    )
+    for what in ("reasoning", "tool calls", "tools", 'a turn with a "weight"'):
+        assert any(f"1 of 1 records have {what}" in line for line in packed.index["findings"])

@@ -103,12 +103,13 @@ def test_training_on_a_pair_is_training_on_its_text(corpus, text_file, tmp_path,
 
 
 def test_a_split_is_in_order_and_shares_no_target(tmp_path, tokenizer):
-    write_pair(tmp_path / "long", [np.arange(4001) % 400], 400)
+    ids = tokenizer.encode(" ".join(story_texts(60)))[:4001]
+    write_pair(tmp_path / "long", [np.array(ids)], 400)
     packed = pack(Source([str(tmp_path / "long")]), tokenizer)
     parts = held_apart(packed, None, 2, [949, 50, 1])
     assert list(map(len, parts)) == [1898, 100, 2]
     targets = np.concatenate([part.row(i)[1] for part in parts for i in range(len(part))])
-    assert targets.tolist() == (np.arange(1, 4001) % 400).tolist()
+    assert targets.tolist() == ids[1:]
     assert held_apart(packed, None, 2, [1])[1:] == (None, None)
     with pytest.raises(CompanionError, match="leaves none"):
         held_apart(packed, None, 2000, [949, 50, 1])
@@ -194,3 +195,11 @@ def test_the_megatron_recipe_takes_a_real_step(tmp_path, text_file):
         assert json.loads((out / "env.json").read_text())["parameters"] == 355_124_224
     finally:
         shutil.rmtree(out, ignore_errors=True)  # it holds 6 GB
+
+
+@pytest.mark.parametrize("text", ["stories", "python-docs"])
+def test_files_made_with_another_tokenizer_are_refused(corpus, text):
+    """Fault 46. Every id is in range, and the other may even have learned from the same text."""
+    other = train_tokenizer(Source([text]).sample(30_000), 500)
+    with pytest.raises(CompanionError, match="made with another tokenizer"):
+        pack(Source([str(corpus / "text_document")]), other)

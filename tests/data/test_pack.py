@@ -15,7 +15,7 @@ from companion.data.documents import PIECE
 from companion.data.pack import pack
 from companion.data.packed import Packed
 from companion.data.sources import Source
-from companion.data.split import train_and_val
+from companion.data.split import held_apart
 from companion.errors import CompanionError
 from companion.files import read_json, write_json
 from companion.tokenizer import load_tokenizer, train_tokenizer
@@ -90,7 +90,7 @@ def test_nothing_is_read_beyond_the_batch_that_is_wanted(small_shards, tmp_path,
 def test_conversations_keep_their_masks_across_shards(small_shards, chat_file, tokenizer):
     source = Source([str(chat_file)])
     packed = pack(source, tokenizer, chat=True)
-    rows, _ = train_and_val(packed, packed, seq_len=500)
+    rows, _, _ = held_apart(packed, None, 500, shares=[1])
     assert len(packed.index["shards"]) > 2
     assert len(rows) == 40
     for i, messages in enumerate(source.parts[0].records(chat=True)):

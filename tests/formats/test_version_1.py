@@ -65,13 +65,9 @@ def test_the_model_and_its_tokenizer_give_what_they_gave(name):
     assert logits.tolist() == pytest.approx(EXPECTED["last_logits"], abs=1e-5)
 
 
-def test_packed_data_is_found_and_read_without_packing_again():
-    before, tokenizer = snapshot("cache"), load_tokenizer("run/tokenizer")
-    text, chats = (
-        pack(Source(["text.txt"]), tokenizer),
-        pack(Source(["chats.jsonl"]), tokenizer, True),
-    )
-    assert snapshot("cache") == before
+def test_packed_data_opens_whole():
+    tokenizer = load_tokenizer("run/tokenizer")
+    text, chats = sorted(map(Packed, Path("cache/packed").iterdir()), key=lambda p: p.index["chat"])
 
     stories = Path("text.txt").read_text(encoding="utf-8").split("<|endoftext|>")
     read = tokenizer.decode(text.tokens(0, len(text)).tolist())
@@ -86,13 +82,16 @@ def test_the_run_can_be_watched_and_examined(cli):
     assert cli("health", "run").code == 0
 
 
-@pytest.mark.parametrize("sharded", [True, False])
-def test_the_run_resumes_to_the_losses_of_an_unbroken_one(cli, sharded):
+@pytest.mark.parametrize(("sharded", "cached"), [(True, True), (False, True), (True, False)])
+def test_the_run_resumes_to_the_losses_of_an_unbroken_one(cli, sharded, cached):
     if not sharded:
         write_state_as_one_process_does()
-    earlier = Path("run/metrics.jsonl").read_bytes()
+    if not cached:
+        shutil.rmtree("cache")
+    earlier, cache = Path("run/metrics.jsonl").read_bytes(), snapshot("cache")
     outcome = cli("train", "recipe.yaml", "--out", "run")
     assert outcome.code == 0 and "Resuming from step 4" in outcome.err, outcome.err
+    assert (snapshot("cache") == cache) == cached  # its packed data is found, if it is there
     assert Path("run/metrics.jsonl").read_bytes().startswith(earlier)
     records = metrics(Path("run"))
     assert losses(records) == pytest.approx(EXPECTED["losses"], abs=ROUNDING)
@@ -105,7 +104,7 @@ def test_those_losses_do_depend_on_the_stored_state(cli):
     assert losses(metrics(Path("run"))) != pytest.approx(EXPECTED["losses"], abs=5 * ROUNDING)
 
 
-def restamp(file, version=2):
+def restamp(file, version=99):
     write_json(Path(file), read_json(Path(file)) | {"format_version": version})
     return snapshot()
 
@@ -128,7 +127,7 @@ def test_every_command_refuses_a_newer_run_and_changes_nothing(cli, command):
     before = restamp("run/status.json")
     outcome = cli(*command.split())
     assert outcome.code == 2
-    assert "run format 2" in outcome.err and "Update companion" in outcome.err
+    assert "run format 99" in outcome.err and "Update companion" in outcome.err
     assert snapshot() == before
 
 
@@ -140,7 +139,7 @@ def test_every_command_refuses_a_newer_run_and_changes_nothing(cli, command):
 def test_so_does_python(use):
     Path("run/job.sh").touch()
     before = restamp("run/status.json")
-    with pytest.raises(CompanionError, match="run format 2"):
+    with pytest.raises(CompanionError, match="run format 99"):
         use()
     assert snapshot() == before
 
@@ -152,7 +151,7 @@ def test_newer_packed_data_is_neither_read_nor_added_to(complete):
     write_json(folder / "index.json", read_json(folder / "index.json") | {"complete": complete})
     before = restamp(folder / "index.json")
     for use in (lambda: Packed(folder), lambda: pack(source, tokenizer)):
-        with pytest.raises(CompanionError, match="data format 2"):
+        with pytest.raises(CompanionError, match="data format 99"):
             use()
     assert snapshot() == before
 

@@ -66,9 +66,9 @@ def test_somebody_elses_files_are_not_overwritten(tmp_path, text_file, name):
 
 def test_a_newer_format_is_refused(finished, text_file):
     write_json(
-        finished / "status.json", read_json(finished / "status.json") | {"format_version": 2}
+        finished / "status.json", read_json(finished / "status.json") | {"format_version": 99}
     )
-    with pytest.raises(CompanionError, match="run format 2"):
+    with pytest.raises(CompanionError, match="run format 99"):
         train(finished, text_file)
 
 

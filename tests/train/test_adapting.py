@@ -243,3 +243,14 @@ def test_packing_leaves_little_padding_in_real_instructions(real_data, from_hub,
     assert 1 - used / (len(bins) * seq_len) == pytest.approx(bins.padding)
     print(f"padding at {seq_len}: {bins.padding:.2%}")
     assert bins.padding < 0.05
+
+
+def test_a_qlora_adapter_reloads_onto_the_rounded_weights(
+    model_folder, chat_file, tmp_path, monkeypatch
+):
+    """Fault 46. It must not name the hub's model, whose weights it never saw."""
+    monkeypatch.setattr("companion.hub._download", lambda name, weights: model_folder)
+    fine_tune(tmp_path / "run", "owner/model", chat_file, "lora.rank=2", "lora.quantize=nf4")
+    adapter = shutil.copytree(tmp_path / "run" / "adapter", tmp_path / "sent to a friend")
+    tokens = torch.arange(20)[None]
+    assert_close(load_model(adapter)(tokens), load_model(tmp_path / "run")(tokens), 1e-4)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from companion.launch.torchrun import local_environment
 from companion.run import RunFolder
+from companion.tokenizer import load_tokenizer
 from tests.helpers import (
     QUICK,
     TORCHRUN,
@@ -23,6 +24,7 @@ from tests.helpers import (
     repeatable,
     rewound,
     running,
+    save_base,
     wait_until,
     weights,
 )
@@ -40,6 +42,7 @@ KINDS = {
     "dpo lora": ["objective=dpo", "lora.rank=3", "activation_checkpointing=true"],
     "reward": ["objective=reward"],
     "frozen packed": ["freeze_except=layers.1,model.norm", "data.packing=true"],
+    "chat tokens": ["lora.rank=3", "init_from=base"],
     "qlora": ["lora.rank=3", "lora.quantize=nf4"],
     "grpo": [*GRPO, "grpo.group_size=3", "grpo.updates=2"],
 }
@@ -84,6 +87,7 @@ def runs(tmp_path_factory, model_folder, pair_file, reward_file):
     """Each job from the start, and also from the middle of the one-process run."""
     folder, commands = tmp_path_factory.mktemp("adapting"), []
     (folder / "reward.py").write_text(reward_file.read_text())
+    save_base(folder / "base", load_tokenizer(model_folder))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         for kind, settings in KINDS.items():

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from companion import CompanionError, Run
+from companion import Run
 from companion.launch.torchrun import local_environment
 from companion.model import load_model
 from companion.run import RunFolder
@@ -190,11 +190,13 @@ def test_any_backend_resumes_any_backends_checkpoint(runs, tmp_path):
         assert_close(weights(tmp_path / source), weights(runs.folder / source), tolerance)
 
 
-def test_a_missing_shard_is_named(runs, tmp_path):
+def test_a_missing_shard_is_named_and_the_checkpoint_before_it_used(runs, tmp_path, capsys):
     out = rewound(runs.folder / "zero3", tmp_path / "run")
     next(out.glob("checkpoints/step-000016/trainer_state-00002-*")).unlink()
-    with pytest.raises(CompanionError, match=r"00002-of-00002.safetensors is missing"):
-        train(out, runs.data, *SFT)
+    train(out, runs.data, *SFT)
+    assert "00002-of-00002.safetensors is missing" in capsys.readouterr().err
+    assert RunFolder(out).read_status()["first_step"] == 12
+    assert_close(weights(out), weights(runs.folder / "zero3"), 1e-5)
 
 
 @pytest.mark.parametrize("name", ["fsdp", "zero2", "zero3"])

@@ -25,7 +25,7 @@ from companion.run import RunFolder
 from companion.tokenizer import save_tokenizer, train_tokenizer
 from companion.train.backends import Single
 from companion.train.objectives import NextToken
-from companion.train.rank import run_rank
+from companion.train.rank import load_rows, run_rank
 from tests.helpers import (
     SMALL,
     assert_close,
@@ -173,7 +173,9 @@ def test_validation_leaves_training_as_it_was(tmp_path, text_file):
 
 def test_epochs_set_the_length(tmp_path, chat_file):
     records = train(tmp_path, chat_file, "steps=null", "epochs=2", recipe="tiny-sft")
-    assert records[-1]["step"] == 2 * (40 - 2) / 4
+    rows, held_out = load_rows(RunFolder(tmp_path), load_recipe(tmp_path / "recipe.yaml"))
+    assert len(rows) + len(held_out) == 40
+    assert records[-1]["step"] == math.ceil(2 * len(rows) / 4)
 
 
 def test_the_newest_checkpoints_and_the_best_are_kept(tmp_path, text_file, monkeypatch):

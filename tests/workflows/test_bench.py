@@ -131,7 +131,7 @@ def test_a_small_gpu_gets_as_many_rows_as_fit(monkeypatch, gib, expected):
         (["batchsize=2"], "Did you mean batch_size?"),
         (["tiny", "devices=0,999"], "asks for a GPU that PyTorch"),
         (["tiny", "devices=cpu", "batch_size=5", "--nproc=2"], "Try batch_size=6"),
-        (["tiny", "devices=cpu", "batch_size=100000000"], "would run out of memory"),
+        (["tiny", "devices=cpu", "batch_size=100000", "seq_len=100000"], "would run out of memory"),
         (["tiny", "objective=dpo"], "objective=pretrain and objective=sft"),
         (["tiny", "trainer=transformers"], "with trainer=companion"),
         (["tiny", "model.dim=30"], "must be a multiple of n_heads"),
@@ -154,7 +154,7 @@ def test_more_processes_than_gpus(cli, monkeypatch):
 
 
 def test_a_process_that_runs_out_of_memory_says_what_to_lower():
-    recipe = load_recipe("tiny", [*SMALL, f"model.vocab_size={2**50}"])  # beyond any address space
+    recipe = load_recipe("tiny", [*SMALL, f"model.hidden_dim={2**50}"])  # beyond any address space
     with pytest.raises(CompanionError, match=r"ran out of memory\. Lower micro_batch_size"):
         time_ranks(recipe, [CPU], 1, local_environment(1))
 

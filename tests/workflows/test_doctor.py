@@ -221,6 +221,7 @@ def test_the_probes_end_with_a_doctor_that_is_killed(plant, monkeypatch):
 @pytest.mark.slow
 def test_a_stale_token_and_a_hub_that_is_down_get_different_cures(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "stale")
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "0")
     refused = surroundings.judge_hub(300)
     assert (refused.status, refused.commands) == ("warning", ["hf auth login --force"])
     with socket.socket() as closed:

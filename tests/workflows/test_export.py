@@ -53,6 +53,8 @@ def hub(monkeypatch):
         monkeypatch.setattr(constants, "ENDPOINT", mock.address)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
+        monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "0")  # as on the hub itself
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
         yield mock
 
 
@@ -244,6 +246,15 @@ def test_a_push_of_one_file_leaves_its_neighbours_at_home(cli, run, tmp_path, hu
     (tmp_path / "diary.txt").write_text("mine")
     assert cli("export", run, "--out", tmp_path / "a.gguf", "--push", NAME).code == 0
     assert hub.files.keys() == {"a.gguf", "a.Modelfile"}
+
+
+def test_a_push_does_not_give_a_mirror_the_token_unasked(
+    cli, model_folder, tmp_path, hub, monkeypatch
+):
+    """Fault 48."""
+    monkeypatch.delenv("HF_HUB_DISABLE_IMPLICIT_TOKEN")
+    outcome = cli("export", model_folder, "--out", tmp_path / "out", "--push", "me/llama")
+    assert outcome.code == 2 and "not sent to the mirror" in outcome.err
 
 
 def test_a_push_that_is_refused_keeps_the_export(cli, run, tmp_path, hub, monkeypatch):

@@ -48,7 +48,9 @@ def bytes_in(folder):
 )
 def test_steps_parameters_and_disk_match_a_real_run(changes, pair_file, tmp_path):
     changes = [*changes.split(), "seq_len=80", "batch_size=8", "steps=null", "epochs=1"]
-    changes += ["model.dim=64", "save_every=2", "keep_checkpoints=99", f"data.val={pair_file}"]
+    unseen = [{"prompt": "Who is it?", "chosen": "A cat.", "rejected": "No."}]
+    val = write_jsonl(pair_file.with_name("val.jsonl"), unseen)
+    changes += ["model.dim=64", "save_every=2", "keep_checkpoints=99", f"data.val={val}"]
     found = plan("tiny", *SMALL, f"data.train={pair_file}", *changes, probe=False)
     train(tmp_path, pair_file, *changes)
     assert found["steps"] == steps_taken(tmp_path)

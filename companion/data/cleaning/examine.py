@@ -98,7 +98,8 @@ def _change(record: Record, step: str, change: Callable[[str], str], verdict: Ve
         return after
 
     def turns(conversation: Conversation) -> Conversation:
-        return [{"role": t["role"], "content": text(t["content"])} for t in conversation]
+        written = ("content", "reasoning_content")
+        return [{**t, **{key: text(t[key]) for key in written if key in t}} for t in conversation]
 
     if isinstance(record, Text):
         return Text(text(record.text))

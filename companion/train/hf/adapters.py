@@ -1,6 +1,8 @@
 """LoRA through peft, for any of Transformers' causal models."""
 
+import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +11,14 @@ from torch import nn
 
 from companion.errors import CompanionError, first_line, require
 from companion.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from companion.model.adapter import plain_lora_config, target_modules
+from companion.model.adapter import plain_lora_config, target_modules, vocabulary_size
 from companion.model.bnb import keep_bitsandbytes_local
 from companion.model.folder import read_tensors
 from companion.model.lora import targeted
 from companion.recipe import Recipe
 
 
-def with_adapters(model: Any, recipe: Recipe) -> Any:
+def with_adapters(model: Any, recipe: Recipe, token_rows: Sequence[int]) -> Any:
     """A `PeftModel` around this one, whose adapters start as those of our own loop do."""
     from transformers.pytorch_utils import Conv1D  # GPT-2's linear layer, stored transposed
 
@@ -35,6 +37,7 @@ def with_adapters(model: Any, recipe: Recipe) -> Any:
         lora_dropout=lora.dropout,
         target_modules=target_modules(model, chosen),
         fan_in_fan_out=any(isinstance(layers[name], Conv1D) for name in chosen),
+        trainable_token_indices=_token_indices(model, list(token_rows)),
     )
     try:
         adapted = peft.get_peft_model(model, config)
@@ -53,6 +56,14 @@ def with_adapters(model: Any, recipe: Recipe) -> Any:
     return adapted
 
 
+def _token_indices(model: Any, ids: list[int]) -> list[int] | dict[str, list[int]] | None:
+    """Given a list, peft trains the embedding's rows, and a head's only if that is tied to it."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if not ids or head.weight is embedding.weight:
+        return ids or None
+    return {name: ids for name, layer in model.named_modules() if layer in (embedding, head)}
+
+
 def write_adapter(model: Any, folder: Path, base: str | Path) -> None:
     """`base` is the hub name or folder of the model that it adapts."""
     model.active_peft_config.base_model_name_or_path = str(base)
@@ -64,9 +75,13 @@ def write_adapter(model: Any, folder: Path, base: str | Path) -> None:
 def read_adapter(model: Any, folder: Path) -> None:
     """Fill a `PeftModel`'s adapters. peft would let a missing one stay as it is; we refuse."""
     stored = read_tensors(folder, torch.float32)
+    # Of a resized layer that it trained whole, peft saves two more copies than it reads.
+    spare = "modules_to_save|original_module"
+    stored = {key: weight for key, weight in stored.items() if not re.search(spare, key)}
     try:
         found = _peft().set_peft_model_state_dict(model, stored)
-        wrong = [*found.unexpected_keys, *(key for key in found.missing_keys if "lora_" in key)]
+        wrong = [key for key in found.unexpected_keys if "trainable_tokens" not in key]  # if tied
+        wrong += [key for key in found.missing_keys if "lora_" in key]
     except (RuntimeError, KeyError) as error:
         wrong = [str(error).splitlines()[-1].strip()]
     if wrong:
@@ -84,14 +99,25 @@ def adapter_config(folder: Path) -> Any:
 
 def merged_with(model: Any, folder: Path) -> Any:
     """The model with the adapter in `folder` added to its weights, all of which can be trained."""
+    if rows := vocabulary_size(folder):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    config, head = adapter_config(folder), model.get_output_embeddings()
+    tied = head.weight is model.get_input_embeddings().weight
+    if not (config.trainable_token_indices or config.ensure_weight_tying):
+        head.weight = nn.Parameter(head.weight.detach().clone())  # the adapter may train them apart
     try:
-        adapted = _peft().PeftModel(model, adapter_config(folder))
+        adapted = _peft().PeftModel(model, config)
     except ValueError as error:
         raise CompanionError(
             f"The adapter in {folder} does not fit its base model ({first_line(error)})."
         ) from error
     read_adapter(adapted, folder)
-    return adapted.merge_and_unload().requires_grad_(True)
+    model = adapted.merge_and_unload().requires_grad_(True)
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    model.config.tie_word_embeddings = tied and torch.equal(embedding.weight, head.weight)
+    if model.config.tie_word_embeddings:
+        head.weight = embedding.weight
+    return model
 
 
 def _is_in_a_block(name: str) -> bool:

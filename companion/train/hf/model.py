@@ -1,15 +1,16 @@
 """Which model a recipe asks Transformers for, and whether it can be trained."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from companion.console import warn
 from companion.errors import CompanionError, first_line, require
 from companion.files import read_json
-from companion.hub import find_config, tokenizer_of_config
+from companion.hub import find_config, find_model, tokenizer_of_config
 from companion.inference.loading import check_vocabulary
+from companion.model.adapter import vocabulary_size
 from companion.model.config import TRANSFORMERS_NAMES, to_transformers
 from companion.recipe import Recipe
 from companion.tokenizer import Tokenizer
@@ -18,8 +19,14 @@ from companion.train.hf.refusals import check_settings, check_start
 from companion.train.starting_model import model_config
 
 
+def keep_kernels_local() -> None:
+    """For some architectures, such as RWKV, Transformers would fetch a kernel and run it."""
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
+
+
 def check_model(recipe: Recipe, tokenizer: Tokenizer | None = None) -> None:
     """Refuse, before any rank starts, what this path cannot do."""
+    keep_kernels_local()
     for library in ("transformers", "accelerate"):
         require(library, "trainer", "trainer=transformers")
     check_settings(recipe)
@@ -33,15 +40,6 @@ def check_model(recipe: Recipe, tokenizer: Tokenizer | None = None) -> None:
 
         with torch.device("meta"):
             choose_weights(from_config(config, recipe), recipe)
-    if tokenizer and _has_another_tokenizer(recipe):
-        from transformers.models.auto import tokenization_auto
-
-        forced = getattr(tokenization_auto, "MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS", ())
-        if config.model_type in forced:
-            warn(
-                f"AutoTokenizer splits text for every {config.model_type} model by that family's "
-                "rules. Load this run's tokenizer with PreTrainedTokenizerFast."
-            )
 
 
 def transformers_config(recipe: Recipe, tokenizer: Tokenizer | None = None) -> Any:
@@ -59,7 +57,8 @@ def transformers_config(recipe: Recipe, tokenizer: Tokenizer | None = None) -> A
     elif recipe.model.dropout:
         raise _no_such_setting("dropout", config)
     if tokenizer and not (recipe.init_from and recipe.tokenizer):  # else the embeddings will grow
-        check_vocabulary(tokenizer, text.vocab_size)
+        resized = recipe.init_from and vocabulary_size(find_model(recipe.init_from))
+        check_vocabulary(tokenizer, resized or text.vocab_size)
     return config
 
 

@@ -11,7 +11,7 @@ from transformers import logging
 
 from companion.device import pick_dtype
 from companion.errors import CompanionError
-from companion.files import new_folder
+from companion.folders import new_folder
 from companion.inference.loading import check_vocabulary
 from companion.recipe import Recipe
 from companion.run import RunFolder
@@ -23,7 +23,7 @@ from companion.train.environment import record_environment
 from companion.train.hf.accelerate_settings import take_accelerate_settings
 from companion.train.hf.adapters import read_adapter, write_adapter
 from companion.train.hf.engine import Plain, Zero
-from companion.train.hf.model import transformers_config
+from companion.train.hf.model import keep_kernels_local, transformers_config
 from companion.train.hf.progress import Progress
 from companion.train.hf.refusals import check_settings
 from companion.train.hf.trainer import MicroBatches, make_trainer
@@ -45,6 +45,7 @@ def run_trainer(
     run: RunFolder, recipe: Recipe, devices: list[torch.device], rank: int | None
 ) -> None:
     """`devices` has one entry for each rank, and `rank` is None for a plain process."""
+    keep_kernels_local()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     if rank is None:
@@ -133,7 +134,7 @@ def _model_at(
             save_base(model, draft)
             save_tokenizer(tokenizer, draft)
     parameters = model.num_parameters()
-    model = choose_weights(model, recipe)
+    model = choose_weights(model, recipe, run.read_status().get("token_rows", []))
     if recipe.lora.rank and step:
         read_adapter(model, run.checkpoint(step))
     return model, parameters

@@ -47,7 +47,30 @@ def loss_share(outputs: Any, labels: Tensor, num_items_in_batch: Tensor | int = 
     return F.cross_entropy(logits, targets, reduction="sum") / num_items_in_batch
 
 
+def balancing_weight(model: Any) -> float:
+    """How much a mixture of experts' balancing loss counts, or 0 for any other model."""
+    config = model.config.get_text_config()
+    weights = (getattr(config, key, 0) for key in ("router_aux_loss_coef", "aux_loss_coef"))
+    return next(filter(None, weights), 0) if hasattr(config, "output_router_logits") else 0
+
+
 class RecipeTrainer(Trainer):
+    def compute_loss(self, model: Any, inputs: dict[str, Any], **options: Any) -> Tensor:
+        """With experts, add the loss that keeps a few of them from taking every token.
+
+        It is a mean over a micro-batch, so it counts by that micro-batch's share of the targets.
+        """
+        if not (weight := balancing_weight(self.model)):
+            return super().compute_loss(model, inputs, **options)
+        is_target = inputs["labels"][:, 1:] != IGNORE
+        inputs = inputs | {"output_router_logits": True}
+        if "position_ids" not in inputs:  # a mask would let packed conversations see one another
+            inputs["attention_mask"] = is_target.flip(1).cumsum(dim=1).flip(1) > 0
+            inputs["attention_mask"][:, 0] = True  # even in a row that is only padding
+        loss, outputs = super().compute_loss(model, inputs, **options | {"return_outputs": True})
+        share = self.args.world_size * is_target.sum() / options["num_items_in_batch"]
+        return loss + weight * share * outputs.aux_loss
+
     def get_train_dataloader(self) -> DataLoader:
         """The batches are already shuffled, padded and dealt to the ranks."""
         return DataLoader(self.train_dataset, batch_size=None)

@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,11 +58,11 @@ def from_config(config: Any, recipe: Recipe) -> Any:
     return AutoModelForCausalLM.from_config(config, **_options(recipe, config))
 
 
-def choose_weights(model: Any, recipe: Recipe) -> Any:
+def choose_weights(model: Any, recipe: Recipe, token_rows: Sequence[int] = ()) -> Any:
     """The model with adapters, or with some parts frozen, as the recipe asks."""
     if recipe.freeze_except:
         freeze_except(model, recipe.freeze_except)
-    return with_adapters(model, recipe) if recipe.lora.rank else model
+    return with_adapters(model, recipe, token_rows) if recipe.lora.rank else model
 
 
 def save_pretrained(model: Any, folder: Path) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 
 from companion.device import pick_dtype
 from companion.model.llama import Block
+from companion.model.token_rows import HeadWithRows
 from companion.recipe import Recipe
 from companion.train.deepspeed_config import deepspeed_config
 from companion.train.tuned.blocks import FusedBlock, LeanBlock
@@ -19,7 +20,7 @@ from companion.train.tuned.head import ChunkedHead
 def tune(model: nn.Module, recipe: Recipe, device: torch.device) -> None:
     if not recipe.tuned:
         return
-    if type(head := getattr(model, "lm_head", None)) is nn.Linear:
+    if type(head := getattr(model, "lm_head", None)) in (nn.Linear, HeadWithRows):
         head.__class__ = ChunkedHead
     kind = block_for(recipe, device, pick_dtype(recipe.dtype, device))
     for block in model.modules():

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.autograd import Function
 from torch.nn import functional as F
 
+from companion.model.token_rows import matrix_of
+
 # How many logits to hold: on a CPU what fits its cache, and on a GPU enough to keep it busy.
 LOGITS_ON_A_CPU, LOGITS_ON_A_GPU = 2**19, 2**26
 FEWEST_ROWS = 128  # with fewer, the time goes on reading the weight
@@ -28,11 +30,12 @@ class ChunkedHead(nn.Linear):
         summed: bool = True,
     ) -> Tensor:
         """With no targets, the logits. With them, the cross-entropy: its sum, or each token's."""
+        weight = matrix_of(self)
         if targets is None:
-            return super().forward(hidden)
+            return F.linear(hidden, weight)
         if summed and torch.is_grad_enabled():
-            return SummedLoss.apply(hidden, self.weight, targets)
-        losses = EachLoss.apply(hidden, self.weight, targets)
+            return SummedLoss.apply(hidden, weight, targets)
+        losses = EachLoss.apply(hidden, weight, targets)
         return losses.sum() if summed else losses
 
 

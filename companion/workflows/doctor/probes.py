@@ -100,12 +100,10 @@ def deepspeed() -> Stages:
 
 
 def hub() -> Stages:
-    from huggingface_hub import model_info
-
-    from companion.hub import SECONDS_TO_ANSWER
+    from companion.hub import SECONDS_TO_ANSWER, hub_client
 
     yield "imported", True
-    model_info(HUB_MODEL, timeout=SECONDS_TO_ANSWER)
+    hub_client().model_info(HUB_MODEL, timeout=SECONDS_TO_ANSWER)
 
 
 def main(parent: str, report: str, name: str, *arguments: str) -> None:

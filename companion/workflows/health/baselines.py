@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from companion.data.packed import Packed
-from companion.data.split import rows_for
 from companion.errors import CompanionError
 from companion.files import read_json
 from companion.recipe import Recipe
 from companion.run import RunFolder
+from companion.train.rank import load_rows
 
 PIECES, PIECE_TOKENS = 100, 5000  # the sample, taken from all over the data
 FEWEST_TOKENS = 20_000  # in fewer, even good text repeats too few pairs to count
@@ -28,7 +28,7 @@ def read_data(folder: RunFolder, recipe: Recipe) -> DataFacts | None:
     try:
         packed = Packed(Path(read_json(folder.data)["train"]["packed"]))
         if packed.index["chat"]:  # a row may be a pair, or several conversations
-            return DataFacts(len(rows_for(recipe, packed, packed if recipe.data.val else None)[0]))
+            return DataFacts(len(load_rows(folder, recipe)[0]))
     except (OSError, KeyError, CompanionError):
         return None
     rows = len(packed) // recipe.seq_len

@@ -1,16 +1,19 @@
 """How much data a recipe has, judged from a sample. Nothing is packed, and no data downloaded."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from companion.data.bins import best_fit
+from companion.data.held_out import ENTRY, ONE_IN, choose, entry_for
 from companion.data.megatron import MegatronPair
 from companion.data.pack import ENCODERS
 from companion.data.records import Preference, Record, as_text
 from companion.data.sources import Reader, Source
 from companion.data.split import WANTED
 from companion.data.streamed import HubDataset
+from companion.data.tokenizing import check_record
 from companion.errors import CompanionError
 from companion.recipe import Recipe
 from companion.recipe.schema import DEFAULT_VOCAB_SIZE
@@ -29,6 +32,7 @@ class Corpus:
     conversations: list[tuple[int, int]] = field(default_factory=list)
     text: int | None = None  # its bytes, if it was read
     packed: float = 1.0  # how many of the rows share one, with `data.packing`
+    held_out: float = 1 / ONE_IN  # the share of the rows, if the recipe names no `data.val`
 
     def longest(self, seq_len: int) -> tuple[int, int]:
         """The most inputs and the most targets in a row, which set the peak of memory."""
@@ -82,7 +86,10 @@ def survey(
         tokens = min(tokens, limit or tokens)
         return Corpus(tokens, max(1, tokens // recipe.seq_len), f"The data has {tokens:,} tokens.")
 
-    sample, sampled, size, whole = _read(source, chat, COUNTED if recipe.epochs else TOKENIZED)
+    reader = Reader(source, chat, check=partial(check_record, tokenizer, chat, form))
+    sample, sampled, size, whole = _read(
+        reader, source.size, COUNTED if recipe.epochs else TOKENIZED
+    )
     tokens, conversations = _tokenize(sample, tokenizer, recipe, form)
     if form and not conversations:
         raise CompanionError(
@@ -106,20 +113,24 @@ def survey(
         )
     basis = f"The data has about {tokens:,} tokens, going by a sample"
     basis += "." if whole else " and its size on disk. A compressed file holds more than that."
-    return Corpus(tokens, rows, basis, conversations, round(sampled * scale))
+    corpus = Corpus(tokens, rows, basis, conversations, round(sampled * scale))
+    if chat and sampled == size:  # in so few records, luck decides how many are held out
+        entries = np.array([entry_for(record, 0) for record in sample], ENTRY)
+        return replace(corpus, held_out=float(choose(entries)[0].mean()))
+    return corpus
 
 
 def _is_on_hub(source: Source) -> bool:
     return any(isinstance(part, HubDataset) for part in source.parts)
 
 
-def _read(source: Source, chat: bool, most: int) -> tuple[list[Record], int, int, bool]:
+def _read(reader: Reader, on_disk: int, most: int) -> tuple[list[Record], int, int, bool]:
     """The first records, their bytes, the bytes of all, and whether that was counted to the end."""
     sample: list[Record] = []
     sampled = size = 0
-    for record in Reader(source, chat):
+    for record in reader:
         if size >= most:
-            return sample, sampled, max(size, source.size), False
+            return sample, sampled, max(size, on_disk), False
         size += len(as_text(record).text.encode())
         if isinstance(record, Preference):
             size += len(as_text(record.rejected).text.encode())

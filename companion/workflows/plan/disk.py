@@ -24,8 +24,8 @@ def disk_space(job: Job, steps: int | None) -> dict[str, int]:
 
     tokens, rows = job.corpus.tokens or 0, job.corpus.rows or 0
     sizes["data"] = tokens * (2 if job.config.vocab_size <= 2**16 else 4)
-    if recipe.objective != "pretrain":  # a mask, and where each conversation is
-        sizes["data"] += tokens + 16 * rows * (2 if recipe.objective in ("reward", "dpo") else 1)
+    if recipe.objective != "pretrain":  # a mask, and each conversation's place and key
+        sizes["data"] += tokens + 40 * rows * (2 if recipe.objective in ("reward", "dpo") else 1)
     if recipe.objective == "grpo":  # each prompt as a line of JSON, for the reward to read
         sizes["data"] += (job.corpus.text or 4 * tokens) + 40 * rows
     return sizes | {"total": sum(sizes.values())}

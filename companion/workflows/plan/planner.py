@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from companion.data.split import MOST_HELD_OUT
+from companion.data.held_out import MOST
 from companion.errors import CompanionError
 from companion.files import read_json
 from companion.hub import find_config
@@ -105,7 +105,8 @@ def make_job(recipe: Recipe, gpu: str | None, nproc: int | None) -> tuple[Job, C
     tokenizer = trial_tokenizer(recipe, sources["train"])
     config = planned_config(recipe, tokenizer)
     corpus = survey(recipe, sources["train"], tokenizer, recipe.data.max_tokens)
-    val = survey(recipe, sources["val"], tokenizer, MOST_VAL_TOKENS) if "val" in sources else None
+    has_val = recipe.data.val not in (None, recipe.data.train)  # a run ignores a copy
+    val = survey(recipe, sources["val"], tokenizer, MOST_VAL_TOKENS) if has_val else None
     if recipe.data.packing:
         corpus = packed(corpus, recipe.seq_len)
     return Job(recipe, config, corpus, machine, _judge(recipe.grpo.reward)), val
@@ -121,7 +122,7 @@ def _judge(reward: str | None) -> int:
 def _length(job: Job, val: Corpus | None) -> tuple[int | None, int]:
     """The steps, and the rows in one validation."""
     recipe, rows = job.recipe, job.corpus.rows
-    held_out = MOST_HELD_OUT if rows is None else min(rows // 20, MOST_HELD_OUT)
+    held_out = MOST if rows is None else min(round(rows * job.corpus.held_out), MOST)
     if rows and (shares := recipe.data.split):
         held_out = int(rows * (1 - shares[0] / sum(shares)))
     val_rows = min(val.rows or 0 if val else held_out, recipe.eval_batches * recipe.batch_size)

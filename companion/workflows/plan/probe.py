@@ -15,7 +15,8 @@ import torch
 import companion.launch.foreground  # noqa: F401  (all that a real run imports)
 from companion.data.batches import IGNORE, collate
 from companion.device import take_device
-from companion.files import cache_folder, new_folder
+from companion.files import cache_folder
+from companion.folders import new_folder
 from companion.inference.decoder import Decoder
 from companion.inference.sampling import Sampling, choose
 from companion.model import Llama, LlamaConfig, save_model

@@ -1,19 +1,24 @@
 import math
+import os
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Trainer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, Trainer
 
-from companion.errors import TrainingFailed
+from companion.data.batches import collate, shuffled_rows
+from companion.data.packed import Packed
+from companion.errors import CompanionError, TrainingFailed
 from companion.files import read_json, write_json
 from companion.jsonl import read_records
 from companion.model import load_model
 from companion.recipe import load_recipe
 from companion.run import RunFolder
-from companion.tokenizer import load_tokenizer
+from companion.tokenizer import load_tokenizer, save_tokenizer, train_tokenizer
 from companion.train.hf.progress import Progress
+from companion.train.rank import load_rows
 from tests.helpers import assert_close, exchange, losses, metrics, train, weights, write_jsonl
 from tests.train.hf.models import TRAINER, rewind, run, save_tiny, what_ran
 
@@ -107,7 +112,8 @@ def test_a_config_gives_the_architecture_and_the_recipe_may_resize_it(tmp_path, 
     assert (config.model_type, config.num_hidden_layers, config.hidden_size) == ("qwen2", 3, 16)
     assert (config.rope_parameters["rope_theta"], config.max_position_embeddings) == (500, 32)
     assert config.vocab_size == read_json(qwen / "config.json")["vocab_size"]
-    assert load_tokenizer(tmp_path).fingerprint == load_tokenizer(qwen).fingerprint
+    vocabularies = [load_tokenizer(folder)._backend.get_vocab() for folder in (tmp_path, qwen)]
+    assert vocabularies[0] == vocabularies[1]
 
 
 @slow
@@ -117,7 +123,7 @@ def test_a_bare_config_file_gets_a_new_tokenizer_and_its_ids(tmp_path, text_file
     run(tmp_path / "run", text_file, f"model.config={tmp_path / 'mine.json'}", "steps=1")
     config = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").config
     assert config.vocab_size == load_tokenizer(tmp_path / "run").vocab_size <= 2048
-    assert "PreTrainedTokenizerFast" in capsys.readouterr().err
+    assert "split text by qwen2's rules" in capsys.readouterr().err
 
 
 @slow
@@ -210,3 +216,57 @@ def test_smollm2_learns_real_conversations(tmp_path, from_hub, real_data):
     before, *_, after = metrics(tmp_path)
     assert after["val_loss"] < before["val_loss"] - 0.05
     shutil.rmtree(RunFolder(tmp_path).checkpoints)  # 1.6 GB
+
+
+def test_autotokenizer_gives_the_ids_that_a_qwen2_was_trained_on(tmp_path, tokenizer):
+    """Fault 46. It splits text by Qwen's rules, whatever the folder says."""
+    text = "In 2024 she said:\n\n  It's 1234.50.\n" * 200
+    (file := tmp_path / "a.txt").write_text(text)
+    save_tokenizer(train_tokenizer([text], 300), tmp_path / "words")
+    config = save_tiny("qwen2", tmp_path / "qwen", tokenizer)
+    run(tmp_path / "run", file, f"model.config={config}", f"tokenizer={tmp_path / 'words'}")
+    packed = Packed(Path(read_json(tmp_path / "run" / "data.json")["train"]["packed"]))
+    theirs = AutoTokenizer.from_pretrained(tmp_path / "run" / "model")
+    assert theirs.encode(text) == packed.tokens(0, len(packed) - 1).tolist()
+
+
+def test_a_tokenizer_that_qwens_rules_would_ruin_is_refused(tmp_path, tokenizer, text_file):
+    save_tokenizer(train_tokenizer(["Once upon a time"], 300, "char"), tmp_path / "words")
+    config = save_tiny("qwen2", tmp_path / "qwen", tokenizer)
+    with pytest.raises(CompanionError, match="that family's rules"):
+        run(
+            tmp_path / "run", text_file, f"model.config={config}", f"tokenizer={tmp_path / 'words'}"
+        )
+
+
+def test_a_mixture_of_experts_trains_its_balancing_loss(tmp_path, tokenizer, chat_file):
+    """Fault 47. The judge is the model's own loss, with padding masked."""
+    start = save_tiny("mixtral", tmp_path / "start", tokenizer)
+    write_json(
+        start / "config.json", read_json(start / "config.json") | {"router_aux_loss_coef": 1.0}
+    )
+    run(tmp_path / "run", chat_file, f"init_from={start}", "objective=sft", "steps=1", "seq_len=64")
+
+    folder = RunFolder(tmp_path / "run")
+    rows = shuffled_rows(load_rows(folder, load_recipe(folder.recipe))[0], 0, range(4))
+    batch, model = collate(rows), AutoModelForCausalLM.from_pretrained(start)
+    real = (
+        torch.arange(batch.inputs.shape[1]) < torch.tensor([len(row[0]) for row in rows])[:, None]
+    )
+    targets = {"labels": batch.targets, "shift_labels": batch.targets}
+    outputs = model(batch.inputs, attention_mask=real, output_router_logits=True, **targets)
+    outputs.loss.backward()
+    norm = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
+    [step] = metrics(folder.path)
+    assert outputs.aux_loss > 1
+    assert_close([step["loss"], step["grad_norm"]], [outputs.loss.item(), norm.item()], 1e-5)
+
+
+def test_transformers_fetches_no_kernels(tmp_path, text_file):
+    """Fault 48. For RWKV on a GPU, it would."""
+    from transformers.integrations.hub_kernels import _kernels_enabled
+
+    os.environ.pop("USE_HUB_KERNELS", None)
+    assert _kernels_enabled()
+    run(tmp_path, text_file, "steps=1")
+    assert not _kernels_enabled()

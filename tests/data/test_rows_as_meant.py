@@ -1,0 +1,162 @@
+"""What a row says is what is trained."""
+
+import csv
+import json
+import re
+
+import pytest
+
+from companion.data.pack import pack
+from companion.data.records import canonical
+from companion.data.sources import Reader, Source
+from companion.errors import CompanionError
+from tests.helpers import exchange, write_jsonl
+
+ASK, GOOD = exchange("q", "good")
+BAD = GOOD | {"content": "bad"}
+
+
+def read(path, **options):
+    return [canonical(record) for record in Reader(Source([str(path)], **options), chat=True)]
+
+
+def table(path, *rows):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
+    return path
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        {"messages": [ASK, BAD | {"weight": 0}]},
+        {"messages": [ASK, BAD | {"train": False}]},
+        {"messages": [ASK, BAD], "label": False},
+        {"prompt": "q", "completion": "bad", "label": False},
+        {"prompt": "q", "completion": "bad", "label": "FALSE"},
+    ],
+)
+def test_what_is_marked_as_bad_is_not_trained(cli, tmp_path, tokenizer, marked):
+    """Fault 38. That holds after `convert` and `clean` too, and in pretraining."""
+    mended = {"messages": [ASK, BAD | {"weight": 0}, ASK, GOOD | {"weight": 1}]}
+    file = write_jsonl(tmp_path / "a.jsonl", [marked, mended])
+    assert cli("data", "convert", file, "--out", tmp_path / "converted.jsonl").code == 0
+    assert cli("data", "clean", file, "--out", tmp_path / "cleaned.jsonl").code == 0
+    for name in ("a.jsonl", "converted.jsonl", "cleaned.jsonl"):
+        packed = pack(Source([str(tmp_path / name)]), tokenizer, chat=True)
+        tokens = packed.tokens(0, len(packed))
+        assert tokenizer.decode(tokens[packed.mask(0, len(packed))].tolist()) == "good<|end|>"
+        assert "bad" in tokenizer.decode(tokens.tolist())  # it is still context
+        assert all("bad" not in text.text for text in Source([str(tmp_path / name)]).texts())
+
+
+def test_a_text_with_a_label_of_false_is_still_a_text(tmp_path):
+    assert read(write_jsonl(tmp_path / "a", [{"text": "Dull.", "label": False}])) == [
+        {"text": "Dull."}
+    ]
+
+
+def test_other_spellings_give_the_plain_forms(tmp_path):
+    """Fault 39."""
+    parts = [
+        turn | {"content": [{"type": "text", "value": turn["content"]}]} for turn in (ASK, GOOD)
+    ]
+    pair = {"chosen_messages": [ASK, GOOD], "rejected_messages": [ASK, BAD]}
+    assert read(write_jsonl(tmp_path / "a.jsonl", [{"messages": parts}, pair])) == [
+        {"messages": [ASK, GOOD]},
+        {"prompt": [ASK], "chosen": "good", "rejected": "bad"},
+    ]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [ASK], "completion": [GOOD]},
+        {"prompt": [ASK], "chosen": [GOOD], "rejected": [BAD]},
+        {"chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
+        {"messages": [ASK], "chosen": GOOD, "rejected": BAD},
+    ],
+)
+def test_turns_in_a_cell_are_the_same_record_as_in_jsonl(tmp_path, row):
+    """Fault 55."""
+    cells = table(tmp_path / "a.csv", list(row), list(map(json.dumps, row.values())))
+    assert read(cells) == read(write_jsonl(tmp_path / "a.jsonl", [row]))
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "answer"),
+    [
+        ({"passage": "Bees hum.", "question": "Who?", "answer": "Bees"}, "Bees hum.\nWho?", "Bees"),
+        (
+            {"question": "Who?", "choices": ["Ant", "Bee"], "answer": 1},
+            "Who?\nA. Ant\nB. Bee",
+            "Bee",
+        ),
+        (
+            {"question": "Who?", "A": "Ant", "B": "Bee", "answer": "A", "context": "Ants dig."},
+            "Ants dig.\nWho?\nA. Ant\nB. Bee",
+            "Ant",
+        ),
+        (
+            {"question": "Who?", "choices": {"text": ["Ant", "Bee"], "label": ["A", "B"]}}
+            | {"answerKey": "B"},
+            "Who?\nA. Ant\nB. Bee",
+            "Bee",
+        ),
+    ],
+)
+def test_passages_and_choices_are_in_the_prompt(tmp_path, row, prompt, answer):
+    """Fault 56."""
+    assert read(write_jsonl(tmp_path / "a.jsonl", [row])) == [
+        {"messages": exchange(prompt, answer)}
+    ]
+
+
+def test_a_long_file_counts_its_choices_in_one_way(tmp_path):
+    rows = [{"question": f"{i}?", "choices": ["one", "two"], "answer": 1} for i in range(1200)]
+    rows[5]["answer"] = 2  # the only sign that this file counts from 1
+    answers = [row["messages"][1]["content"] for row in read(write_jsonl(tmp_path / "a", rows))]
+    assert answers == ["one"] * 5 + ["two"] + ["one"] * 1194
+
+
+ROWS = [["Why is it blue?", "Light scatters."], ["How far?", "Very."]]
+CLEAN = [{"messages": exchange(*row)} for row in ROWS]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [["question", "answer"], ROWS[0], ["question", "answer"], ROWS[1]],
+        [["question", "answer"], ROWS[0], ["\ufeffAnswer", "Question"], ROWS[1][::-1]],
+        [["Our questions", " as of May"], [], ["question", "answer"], *ROWS],
+    ],
+    ids=["joined", "joined in another order", "a title with a comma"],
+)
+def test_a_table_as_people_make_it_gives_the_clean_result(tmp_path, lines):
+    """Fault 57."""
+    assert read(table(tmp_path / "a.csv", *lines)) == CLEAN
+
+
+def test_a_title_that_could_be_a_record_is_named(tmp_path):
+    """Fault 57."""
+    with pytest.raises(CompanionError, match=r"line 2: this looks like the header.*a title"):
+        read(
+            table(
+                tmp_path / "a.csv", ["Our questions", " as of May"], ["question", "answer"], *ROWS
+            )
+        )
+
+
+def test_the_option_suggested_for_a_table_with_no_header_loses_no_row(tmp_path):
+    """Fault 57."""
+    with pytest.raises(CompanionError, match="does not look like a header") as error:
+        read(table(tmp_path / "a.csv", *ROWS))
+    [suggested] = re.findall(r"--columns (\S+)\.", str(error.value))
+    assert read(tmp_path / "a.csv", columns=[suggested]) == CLEAN
+
+
+def test_rich_text_is_named(tmp_path):
+    """Fault 57."""
+    (tmp_path / "a.txt").write_text(r"{\rtf1\ansi{\fonttbl\f0 Arial;}\f0 Once upon a time\par}")
+    with pytest.raises(CompanionError, match=r"Rich Text.*plain text"):
+        read(tmp_path / "a.txt")

@@ -1,0 +1,43 @@
+objective: pretrain
+tokenizer_kind: bpe
+model:
+  dim: 8
+  n_layers: 1
+  n_heads: 2
+  n_kv_heads: 1
+  hidden_dim: 16
+  vocab_size: 280
+  embedding_scale: 1.0
+  dropout: 0.0
+  attention: fused
+data:
+  train:
+  - /elsewhere/text.txt
+  documents: auto
+  packing: false
+  skip_bad: false
+seq_len: 16
+steps: 8
+batch_size: 4
+seed: 0
+optimizer: muon
+lr: 0.05
+min_lr: 0.0
+warmup: 2.0
+schedule: cosine
+weight_decay: 0.1
+grad_clip: 1.0
+trainer: companion
+backend: fsdp
+offload_optimizer: false
+devices: cpu
+dtype: auto
+tuned: true
+compile: false
+cuda_graphs: false
+activation_checkpointing: false
+log_every: 1
+eval_every: 4
+eval_batches: 1
+save_every: 4
+keep_checkpoints: 3
