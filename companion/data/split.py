@@ -76,9 +76,9 @@ def _hold_out_text(packed: Packed, entries: np.ndarray, seq_len: int) -> tuple[P
     starts, lengths = spans[divided, :1], np.diff(spans[divided])
     spans[divided] = starts + (lengths * STRETCH).astype(int)
     rows = _windows(packed, _between(spans[whole | divided], len(packed)), seq_len)
-    # One copy of each is enough to measure by.
+    # One copy of each is enough to measure by. In the order of their keys, the files are mixed.
     _, first = np.unique(entries["key"][whole | divided], return_index=True)
-    held = Excerpt(packed, spans[whole | divided][np.sort(first)])
+    held = Excerpt(packed, spans[whole | divided][first])
     if len(held) < 2 or not len(rows):
         return Windows(packed, seq_len, 0, len(packed)), None
     return rows, Windows(held, min(seq_len, len(held) - 1), 0, len(held))

@@ -52,7 +52,7 @@ def find_header(head: str, has_layout: Callable[[list[str]], bool]) -> Header | 
         # A title is narrower than the table, or has a gap below it. Anything else may be data.
         if header.known and all(filled < width or at < number - 1 for at, filled in above[-1:]):
             return header
-        if header.known and width > 1 and likeliest:
+        if header.known and width > 1 and likeliest and len(above) <= 3:  # no title is longer
             return replace(likeliest, header_below=number)
         if likeliest is None or (width > 1 and not any(likeliest.names[1:])):
             likeliest = header

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from companion.data.bins import best_fit
-from companion.data.held_out import ENTRY, ONE_IN, choose, entry_for
+from companion.data.held_out import ENTRY, choose, entry_for
 from companion.data.megatron import MegatronPair
 from companion.data.pack import ENCODERS
 from companion.data.records import Preference, Record, as_text
@@ -32,7 +32,7 @@ class Corpus:
     conversations: list[tuple[int, int]] = field(default_factory=list)
     text: int | None = None  # its bytes, if it was read
     packed: float = 1.0  # how many of the rows share one, with `data.packing`
-    held_out: float = 1 / ONE_IN  # the share of the rows, if the recipe names no `data.val`
+    held_out: int | None = None  # the rows that a run would hold out, if they were counted
 
     def longest(self, seq_len: int) -> tuple[int, int]:
         """The most inputs and the most targets in a row, which set the peak of memory."""
@@ -116,7 +116,7 @@ def survey(
     corpus = Corpus(tokens, rows, basis, conversations, round(sampled * scale))
     if chat and sampled == size:  # in so few records, luck decides how many are held out
         entries = np.array([entry_for(record, 0) for record in sample], ENTRY)
-        return replace(corpus, held_out=float(choose(entries)[0].mean()))
+        return replace(corpus, held_out=round(rows * choose(entries)[0].mean()))
     return corpus
 
 

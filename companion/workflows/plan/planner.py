@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from companion.data.held_out import MOST
+from companion.data.held_out import MOST, ONE_IN
 from companion.errors import CompanionError
 from companion.files import read_json
 from companion.hub import find_config
@@ -122,7 +122,7 @@ def _judge(reward: str | None) -> int:
 def _length(job: Job, val: Corpus | None) -> tuple[int | None, int]:
     """The steps, and the rows in one validation."""
     recipe, rows = job.recipe, job.corpus.rows
-    held_out = MOST if rows is None else min(round(rows * job.corpus.held_out), MOST)
+    held_out = MOST if rows is None else min(job.corpus.held_out or rows // ONE_IN, MOST)
     if rows and (shares := recipe.data.split):
         held_out = int(rows * (1 - shares[0] / sum(shares)))
     val_rows = min(val.rows or 0 if val else held_out, recipe.eval_batches * recipe.batch_size)
