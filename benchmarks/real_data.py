@@ -48,7 +48,7 @@ def chinese(data: Path, folder: Path, settings: list[str]) -> tuple[list[float],
     size = ["model.vocab_size=4096", "steps=300"]
     losses = train(folder / "zh", "tiny", *text, *size, *settings)
     sampling = Sampling(temperature=0.8, top_k=40, max_new_tokens=60, seed=0)
-    return losses, [c.text for c in generate_batch(*load(folder / "zh"), [""] * 16, sampling)]
+    return losses, [c.text for c in generate_batch(*load(folder / "zh"), [""] * 128, sampling)]
 
 
 def shares(samples: list[str]) -> dict[str, float]:

@@ -57,7 +57,8 @@ def test_megatron_reads_our_files(corpus, tokenizer, theirs):
 def test_we_read_and_write_what_megatrons_builder_does(
     tmp_path, tokenizer, theirs, dtype, vocab_size
 ):
-    documents = [np.random.RandomState(n).randint(400, size=n) for n in (5, 1, 300, 17)]
+    ids = np.array(tokenizer.encode(" ".join(story_texts(9))))
+    documents = np.split(ids[:323], [5, 6, 306])
     for name, sentences in (("whole", lambda n: [n]), ("cut", lambda n: [n // 2, n - n // 2])):
         builder = theirs.IndexedDatasetBuilder(str(tmp_path / f"{name}.bin"), dtype=dtype)
         for document in documents:

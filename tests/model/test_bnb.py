@@ -27,7 +27,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from companion.recipe import load_recipe
 from companion.train.hf.adapters import with_adapters
 model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=1))
-with_adapters(model, load_recipe("lora-sft", ["data.train=stories"]))
+with_adapters(model, load_recipe("lora-sft", ["data.train=stories"]), [])
 """
 
 

@@ -316,4 +316,4 @@ def test_ollama_lays_out_a_conversation_and_answers_as_we_do(tokenizer, tmp_path
         turns = [*exchange("a {{ .b }}", " c\n"), {"role": "tool", "content": "d"}]
         for messages in (turns, [{"role": "system", "content": "e"}, *turns]):
             theirs = chat("other", messages, _debug_render_only=True)["_debug_info"]
-            assert theirs["rendered_template"] == other._chat.render(messages, True)
+            assert theirs["rendered_template"] == other._chat.template.render(messages, True)
