@@ -2,7 +2,7 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
@@ -46,9 +46,11 @@ class Handler(BaseHTTPRequestHandler):
         body = self.files[name]
         first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
         part = body[int(first) : int(last or len(body)) + 1]
-        self.reply(206 if "Range" in self.headers else 200, part, {"ETag": name})
+        trickle = int(first) > 2**20 and len(part) > 2**20  # as a real connection would lag behind
+        code = 206 if "Range" in self.headers else 200
+        self.reply(code, part, {"ETag": name}, 8 if trickle else 2**30)
 
-    def reply(self, code, body, headers=()):
+    def reply(self, code, body, headers=(), piece=2**30):
         self.send_response(code)
         for key, value in {
             "Content-Length": len(body),
@@ -58,7 +60,9 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(key, str(value))
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # the reader has all that it wants
+                for start in range(0, len(body), piece):
+                    self.wfile.write(body[start : start + piece])
 
     def log_message(self, *arguments):
         pass

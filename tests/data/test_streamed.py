@@ -120,7 +120,8 @@ def test_prepare_exits_well_after_streaming_a_part_of_a_parquet_file(tmp_path, m
     from pyarrow import parquet
 
     file = io.BytesIO()
-    parquet.write_table(arrow.table({"text": story_texts(200) * 500}), file, row_group_size=1000)
+    table = arrow.table({"text": story_texts(200) * 600})  # more than the 32 MB of Arrow's one read
+    parquet.write_table(table, file, 20_000, use_dictionary=False, compression="none")
     prepare = ["prepare", "tiny", f"data.train={NAME}", f"tokenizer={model_folder}"]
     with mock_hub({"train.parquet": file.getvalue()}) as hub:
         done = companion(hub, tmp_path, *prepare, "data.max_tokens=5000")
