@@ -19,7 +19,7 @@ from companion.launch.foreground import first_failure, own_run
 from companion.launch.resume import check_folder
 from companion.recipe import Recipe
 from companion.run import RunFolder
-from companion.train.lifeline import die_with, stop_on_signals
+from companion.train.lifeline import die_with, has_ended, stop_on_signals
 from companion.train.rank import run_rank
 
 SECONDS_TO_NOTICE = 10  # for rank 0 to report another rank's failure in the ordinary way
@@ -46,7 +46,7 @@ def is_rank(nproc: int | None) -> bool:
 
 def train_as_rank(recipe: Recipe, out: str | Path) -> str | None:
     """Rank 0 returns the run's last state, and the others None."""
-    die_with(os.getppid())
+    die_with(launcher := os.getppid())
     run = RunFolder(out)
     store, rank, world_size = next(dist.rendezvous("env://"))
     ready = f"companion/ready/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
@@ -62,7 +62,12 @@ def train_as_rank(recipe: Recipe, out: str | Path) -> str | None:
     def train() -> None:
         store.set(ready, "yes")
         threading.Thread(target=_end_if_another_fails, args=(run,), daemon=True).start()
-        run_rank(run, devices, 0)
+        try:
+            run_rank(run, devices, 0)
+        except Exception:
+            if has_ended(launcher):  # another rank saw that first, and left: the run was killed
+                os._exit(1)
+            raise
 
     try:
         check_folder(run)

@@ -29,6 +29,13 @@ def die_with(pid: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def has_ended(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True
+
+
 def stop_on_signals(run: RunFolder) -> None:
     """A scheduler may signal every process of a job, and not only the first."""
     for number in STOP_SIGNALS:
