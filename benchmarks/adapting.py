@@ -11,11 +11,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from companion.files import read_records
 from companion.inference import Sampling, generate, load
-from companion.jsonl import read_records
 from companion.launch.foreground import train_in_foreground
 from companion.model import load_model
-from companion.model.nf4 import quantize_blocks
+from companion.model.bnb import quantize_blocks
 from companion.recipe import load_recipe
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"

@@ -10,7 +10,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from companion.jsonl import read_records
+from companion.files import read_records
 from companion.launch.foreground import train_in_foreground
 from companion.recipe import load_recipe
 from companion.workflows.course_model import course_model

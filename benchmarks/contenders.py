@@ -62,7 +62,7 @@ def device_of(recipe: Recipe) -> torch.device:
 
 
 def ours(recipe: Recipe) -> Any:
-    from companion.workflows.bench.steps import Steps
+    from companion.workflows.stopwatch import Steps
 
     return Steps(recipe, device_of(recipe))
 

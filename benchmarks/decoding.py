@@ -27,8 +27,7 @@ from torch.nn import functional as F
 
 from companion.hub import find_model
 from companion.inference import Sampling, generate, load
-from companion.inference.decoder import Decoder
-from companion.inference.generate import encode_prompt
+from companion.inference.generate import Decoder, encode_prompt
 from companion.model import Llama
 from companion.model.int8 import FEW_ROWS
 from companion.tokenizer import load_tokenizer

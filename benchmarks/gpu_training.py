@@ -26,16 +26,15 @@ from contenders import Contender, device_of, shared_recipe, stock_llama
 from side_by_side import in_turn, ratio, spread
 
 from companion.device import pick_dtype
-from companion.files import read_json
-from companion.jsonl import read_records
+from companion.files import read_json, read_records
 from companion.recipe import Recipe
 from companion.recipe.reading import recipe_as_yaml
 from companion.run import RunFolder
 from companion.train.starting_model import model_config
 from companion.train.tuned.compiling import compiles
-from companion.workflows.bench.hardware import device_name, peak_rate
-from companion.workflows.bench.meters import matmul_rate, now
+from companion.workflows.bench import device_name, peak_rate
 from companion.workflows.plan.shape import count_parameters, flops_per_token
+from companion.workflows.stopwatch import matmul_rate, now
 
 ROWS_AT_ONCE = 64
 SETTINGS = ["dtype=bfloat16", "optimizer=adamw", "data.train=stories", "data.max_tokens=2000000"]

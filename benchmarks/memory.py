@@ -19,7 +19,7 @@ from side_by_side import in_turn, ratio, spread
 
 from companion.device import describe, pick_dtype
 from companion.recipe import Recipe
-from companion.workflows.bench.meters import peak_memory
+from companion.workflows.stopwatch import peak_memory
 
 SETTINGS = ["batch_size=4", "seq_len=512", "optimizer=adamw", "compile=false"]
 

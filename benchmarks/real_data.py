@@ -11,8 +11,8 @@ import json
 import tempfile
 from pathlib import Path
 
+from companion.files import read_records
 from companion.inference import Sampling, generate_batch, load
-from companion.jsonl import read_records
 from companion.launch.foreground import train_in_foreground
 from companion.recipe import load_recipe
 

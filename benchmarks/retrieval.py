@@ -19,8 +19,8 @@ from companion.course.book import lesson
 from companion.data.task_layouts import Task
 from companion.data.tasks import read_tasks
 from companion.inference import load
-from companion.inference.intervals import bootstrap, with_interval
-from companion.inference.metrics import exact_match, token_f1
+from companion.inference.answers import exact_match, token_f1
+from companion.inference.examination import bootstrap, with_interval
 
 NOTEBOOK = Path(__file__).parents[1] / "notebooks" / "6-use" / "retrieval.ipynb"
 DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef)

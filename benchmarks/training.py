@@ -22,8 +22,8 @@ from side_by_side import in_turn, ratio, spread
 from companion.device import pick_dtype
 from companion.recipe import Recipe
 from companion.train.starting_model import model_config
-from companion.workflows.bench.meters import matmul_rate, seconds
 from companion.workflows.plan.shape import flops_per_token
+from companion.workflows.stopwatch import matmul_rate, seconds
 
 SETTINGS = ["batch_size=2", "devices=cpu", "optimizer=adamw", "compile=false"]
 WARM_UP = 2  # steps: the first compiles, and the second is the first with an optimizer's state

@@ -2,7 +2,7 @@
 
 from companion.errors import CompanionError
 from companion.launch import Run, launch
-from companion.startup import share_the_cores
+from companion.processes import share_the_cores
 
 __all__ = ["CompanionError", "Run", "launch"]
 

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from companion.data.stories import story
-from companion.jsonl import read_records
+from companion.files import read_records
 from companion.launch.foreground import train_in_foreground
 from companion.model import Llama, LlamaConfig, save_model
 from companion.recipe import load_recipe

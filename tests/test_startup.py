@@ -8,7 +8,7 @@ import pytest
 
 from companion.course.book.lesson import setup_source
 from companion.launch.torchrun import local_environment
-from companion.startup import SPINS
+from companion.processes import SPINS
 from tests.helpers import COMPANION, planted
 
 # By chance, one of gloo's threads can still want the GIL as Python exits. Here one always does.

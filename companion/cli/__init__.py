@@ -8,24 +8,10 @@ import sys
 
 import typer
 
-from companion.cli import (
-    bench,
-    check,
-    data,
-    doctor,
-    evaluating,
-    exporting,
-    extending,
-    health,
-    lessons,
-    planning,
-    slurm,
-    training,
-    using,
-)
+from companion.cli import data, evaluating, lessons, planning, slurm, tokenizers, training, using
 from companion.console import note
 from companion.errors import CompanionError, TrainingFailed
-from companion.startup import clean_exit
+from companion.processes import clean_exit
 
 app = typer.Typer(
     help="Train, run and measure the Llama of the course Build a Llama.",
@@ -40,9 +26,9 @@ app.command()(training.train)
 app.command()(using.generate)
 app.command()(using.chat)
 app.command("eval")(evaluating.evaluate)
-app.command()(exporting.export)
-app.command()(check.check)
-for module in (doctor, bench, planning, health, slurm):
+app.command()(using.export)
+app.command()(lessons.check)
+for module in (planning, training, slurm):
     app.add_typer(module.commands)
 app.add_typer(data.commands, name="data", help="Look at data.", no_args_is_help=True)
 app.add_typer(
@@ -51,7 +37,7 @@ app.add_typer(
 
 tokenizer = typer.Typer(help="Make tokenizers.", no_args_is_help=True, rich_markup_mode=None)
 tokenizer.command("train")(training.train_tokenizer)
-tokenizer.command("extend")(extending.extend)
+tokenizer.command("extend")(tokenizers.extend)
 app.add_typer(tokenizer, name="tokenizer")
 
 

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from companion.cli.reading import Columns, Documents, Encoding, SkipBad, open_source
+from companion.cli.options import Columns, Documents, Encoding, SkipBad, open_source
 from companion.cli.training import AsJson
 from companion.cli.using import Attention, Device, Dtype, Model
 from companion.errors import CompanionError
 from companion.files import draft_of, write_text
-from companion.startup import import_torch
+from companion.processes import import_torch
 
 SHARED = {"shots", "shots_from", "seed", "limit", "template", "save"}
 OPTIONS = {

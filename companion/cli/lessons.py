@@ -1,11 +1,19 @@
-"""`companion lessons`: copy them out of the package, and download their models."""
+"""`companion lessons`: copy them out of the package, and download their models.
 
+`companion check`: how far has a learner got?
+"""
+
+import json
+import textwrap
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from companion.cli.training import AsJson
 from companion.console import note
+from companion.errors import require
 
 commands = typer.Typer(rich_markup_mode=None)
 
@@ -37,3 +45,39 @@ def fetch() -> None:
 
     for name in MODELS:
         print(f"{name}: {find_model(name)}", flush=True)
+
+
+STATUSES = ("passed", "failed", "not attempted")
+
+
+def check(
+    notebooks: Annotated[list[Path], typer.Argument(help="Lessons with a learner's answers.")],
+    as_json: AsJson = False,
+    timeout: Annotated[int, typer.Option(min=1, help="Seconds that one cell may run.")] = 300,
+) -> None:
+    """Report each exercise as passed, failed or not attempted.
+
+    This runs the code in the notebooks, and does not change them.
+    """
+    require("nbclient", "notebook", "Checking a notebook")
+    from companion.course.grading import grade, learners_cells
+
+    cells = {path: learners_cells(path) for path in notebooks}  # a bad path is refused at once
+    reports = {}
+    for path in cells:
+        note(f"Running {path}")
+        reports[path] = grade(cells[path], path.parent, timeout)
+    counts = Counter(result["status"] for results in reports.values() for result in results)
+
+    if as_json:
+        listed = [{"path": str(path), "exercises": results} for path, results in reports.items()]
+        totals = {status.replace(" ", "_"): counts[status] for status in STATUSES}
+        print(json.dumps({"notebooks": listed, **totals}))
+        return
+    for path, results in reports.items():
+        print(path)
+        for result in results:
+            print(f"  {result['status']:<15}{result['exercise']}")
+            if result["diagnosis"]:
+                print(textwrap.indent(result["diagnosis"], " " * 6))
+    print(", ".join(f"{counts[status]} {status}" for status in STATUSES))

@@ -1,16 +1,23 @@
-"""The commands that come before a run: `plan` and `init`."""
+"""The commands that come before a run: `plan` and `init`.
+
+`companion bench`: how fast does this machine train?
+
+`companion doctor`: can this machine train?
+"""
 
 import json
 import shlex
+import shutil
 import sys
+import textwrap
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from subprocess import list2cmdline
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from companion.cli.training import AsJson, Overrides, RecipeName
 from companion.console import note
@@ -62,7 +69,7 @@ def plan(
 def init(out: Annotated[Path, Option(help="The new recipe.")] = Path("recipe.yaml")) -> None:
     """Ask a few questions, and write a commented recipe. Enter takes the answer in brackets."""
     from companion.workflows import init as workflow
-    from companion.workflows.plan.gpus import GPUS, find_gpu
+    from companion.workflows.plan.machine import GPUS, find_gpu
 
     workflow.check_new_file(out)
     goal = _choose("What is your goal?", GOALS)
@@ -126,3 +133,143 @@ def _choose(question: str, options: dict[str, str]) -> str:
         return name
 
     return _ask(question, numbered["1"], check)
+
+
+MEMORY = {
+    "cpu": "the most that a process had resident",
+    "cuda": "the most that PyTorch had allocated on a GPU",
+    "mps": "what the GPU's driver held after the steps",
+}
+LIBRARIES = {"python": "Python", "torch": "PyTorch", "cuda": "CUDA", "rocm": "ROCm"}
+
+
+@commands.command()
+def bench(
+    recipe: Annotated[
+        str | None,
+        Argument(metavar="[RECIPE]", help="Default: 83m, or 215m on a GPU with 20 GiB free."),
+    ] = None,
+    overrides: Overrides = None,
+    nproc: Annotated[
+        int, Option(min=1, help="Also time this many processes, and an all-reduce between them.")
+    ] = 1,
+    seconds: Annotated[float, Option(help="About how long to time steps for.")] = 10,
+    as_json: AsJson = False,
+) -> None:
+    """Measure tokens a second, MFU and peak memory, and print them as Markdown for a report.
+
+    It trains on random tokens, and saves nothing.
+    """
+    overrides = overrides or []
+    if recipe and "=" in recipe and not Path(recipe).is_file():
+        overrides = [recipe, *overrides]
+        recipe = None
+    load_recipe(recipe or "83m", overrides)  # a mistake in it need not wait for PyTorch
+    from companion.workflows import bench as report
+
+    found = report.bench(recipe, overrides, nproc, seconds)
+    print(json.dumps(found) if as_json else as_markdown(found))
+
+
+def as_markdown(report: dict[str, Any]) -> str:
+    lines = [
+        "| Processes | Tokens a step | Tokens/s (range) | MFU | Peak memory |",
+        "|---|---|---|---|---|",
+    ]
+    for run in filter(None, [report.get("one_process"), report]):
+        slowest, fastest = run["tokens_per_s_range"]
+        lines.append(
+            f"| {run['nproc']} ({run['backend']}) "
+            f"| {run['batch_size']} × {report['settings']['seq_len']} "
+            f"| {run['tokens_per_s']:,.0f} ({slowest:,.0f}–{fastest:,.0f}) "
+            f"| {run['mfu']:.1%} | {run['peak_memory'] / 1e9:.2f} GB |"
+        )
+    facts = _scaling(report) | _circumstances(report)
+    return "\n".join([*lines, "", *(f"- **{what}:** {fact}" for what, fact in facts.items())])
+
+
+def _scaling(report: dict[str, Any]) -> dict[str, str]:
+    if not (reduced := report.get("all_reduce")):
+        return {}
+    return {
+        "Scaling efficiency": f"{report['scaling_efficiency']:.1%} of {report['nproc']} times "
+        "one process's rate",
+        "All-reduce": f"{reduced['bus_bytes_per_s'] / 1e9:.2f} GB/s of bus bandwidth "
+        f"({reduced['bytes'] / 1e6:.0f} MB in {reduced['seconds'] * 1e3:.1f} ms, "
+        f"{reduced['library']})",
+    }
+
+
+def _circumstances(report: dict[str, Any]) -> dict[str, str]:
+    threads = f", threads for each process: {report['threads']}" * (report["device_type"] == "cpu")
+    model = f"{report['recipe'] or 'a recipe file'}, {report['parameters']:,} parameters"
+    if report["trained_parameters"] != report["parameters"]:
+        model += f", {report['trained_parameters']:,} trained"
+    peak = f"the measured matmul rate of one process, {_rate(report['matmul_flops_per_s'])}"
+    if report["peak_source"] == "published":
+        peak = (
+            f"the GPU's published dense peak, {_rate(report['peak_flops_per_s'])} "
+            f"(a large matmul reached {_rate(report['matmul_flops_per_s'])})"
+        )
+    versions = [f"{LIBRARIES.get(key, key)} {v}" for key, v in report["versions"].items() if v]
+    return {
+        "Device": report["device"] + threads,
+        "Model": f"{model}: {_keys(report['shape'])}",
+        "Settings": _keys({"dtype": report["dtype"]} | report["settings"]),
+        "MFU": f"{report['flops_per_token'] / 1e6:,.1f} MFLOP a token, against {peak}",
+        "Peak memory": MEMORY[report["device_type"]],
+        "Versions": f"{', '.join(versions)}, on {report['system']}",
+    }
+
+
+def _keys(values: dict[str, Any]) -> str:
+    return "`" + " ".join(f"{key}={str(value).lower()}" for key, value in values.items()) + "`"
+
+
+def _rate(flops: float) -> str:
+    return f"{flops / 1e12:,.1f} TFLOP/s" if flops >= 1e12 else f"{flops / 1e9:,.1f} GFLOP/s"
+
+
+COLORS = {"ok": "green", "skipped": None, "warning": "yellow", "problem": "red"}
+MARGIN = " " * 9
+
+
+@commands.command()
+def doctor(
+    as_json: AsJson = False,
+    timeout: Annotated[int, typer.Option(min=1, help="Seconds until a test counts as hung.")] = 60,
+) -> None:
+    """Test PyTorch, each device, the disk and the hub, and give the cure for whatever fails.
+
+    Exits with 1 if it finds a problem. It changes nothing.
+    """
+    from companion.workflows.doctor import examine
+
+    note("Testing this machine.")
+    report = examine(timeout)
+    if as_json:
+        print(json.dumps(report))
+    else:
+        _print(report)
+    raise typer.Exit(0 if report["ok"] else 1)
+
+
+def _print(report: dict[str, Any]) -> None:
+    print(f"{report['platform']}, {report['cores']} cores, {report['memory'] / 2**30:.0f} GiB")
+    print(f"Python {report['python']} at {report['executable']}\n")
+    for finding in report["findings"]:
+        status, where = finding["status"], f"{finding['device']}: " if finding["device"] else ""
+        label = typer.style(status.ljust(len(MARGIN)), fg=COLORS[status])
+        typer.echo(label + _wrap(where + finding["message"]).lstrip())
+        if finding["cure"]:
+            print(_wrap(f"-> {finding['cure']}"))
+        for command in finding["commands"]:
+            print(f"{MARGIN}   {command}")  # on one line, so that it can be copied
+    problems = sum(finding["status"] == "problem" for finding in report["findings"])
+    print(f"\nProblems to cure: {problems}." if problems else "\nThis machine can train.")
+
+
+def _wrap(text: str) -> str:
+    width = min(max(shutil.get_terminal_size().columns, 40), 100)
+    lines = textwrap.wrap(text, width - len(MARGIN), break_long_words=False, break_on_hyphens=False)
+    return textwrap.indent("\n".join(lines), MARGIN)

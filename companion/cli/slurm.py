@@ -11,7 +11,8 @@ from typer import Option
 from companion.cli.training import AsJson, Overrides, RecipeName
 from companion.console import note
 from companion.errors import CompanionError
-from companion.launch.slurm import Job, submitting, write_script
+from companion.launch.slurm import Job, write_script
+from companion.launch.slurm import queue as submitting
 
 commands = typer.Typer(rich_markup_mode=None)
 

@@ -1,4 +1,7 @@
-"""The commands that make things: `quickstart`, `prepare`, `train` and `tokenizer train`."""
+"""The commands that make things: `quickstart`, `prepare`, `train` and `tokenizer train`.
+
+`companion health`: what is wrong with a run?
+"""
 
 import json
 import textwrap
@@ -8,11 +11,11 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from companion.cli.reading import Columns, Documents, Encoding, SampleChars, SkipBad, open_source
+from companion.cli.options import Columns, Documents, Encoding, SampleChars, SkipBad, open_source
 from companion.console import note, warn
 from companion.folders import output_folder, refuse_to_overwrite
+from companion.processes import import_torch
 from companion.recipe import builtin_recipes, load_recipe
-from companion.startup import import_torch
 
 RecipeName = Annotated[
     str, Argument(metavar="RECIPE", help=f"A YAML file, or one of: {', '.join(builtin_recipes())}.")
@@ -115,3 +118,18 @@ def train_tokenizer(
     with output_folder(out) as draft:
         tokenizer.save_tokenizer(trained, draft)
     print(out)
+
+
+commands = typer.Typer(rich_markup_mode=None)
+
+
+@commands.command()
+def health(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, finished or not.")],
+    as_json: AsJson = False,
+) -> None:
+    """Say what is wrong with a run, and what to change."""
+    from companion.workflows import health as workflow
+
+    report = workflow.health(run)
+    print(json.dumps(report.as_dict()) if as_json else report)

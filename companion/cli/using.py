@@ -1,8 +1,12 @@
-"""The commands that make a model write: `generate` and `chat`."""
+"""The commands that make a model write: `generate` and `chat`.
+
+`companion export`.
+"""
 
 import json
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
@@ -10,7 +14,7 @@ from typer import Argument, Option
 from companion.cli.training import AsJson
 from companion.console import note
 from companion.errors import CompanionError
-from companion.startup import import_torch
+from companion.processes import import_torch
 
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A model folder, a run, a checkpoint or a hub name.")
@@ -100,7 +104,7 @@ def chat(
     """Talk to a model, one line to a turn. /reset forgets the conversation, and /exit ends it."""
     import_torch()
     from companion.inference import Sampling, load
-    from companion.inference.chat import Chat
+    from companion.inference.generate import Chat
 
     sampling = Sampling(
         temperature=temperature,
@@ -137,3 +141,46 @@ def chat(
 def _typed(argument: str) -> str:
     """Under an ASCII locale, Python hands over the bytes of a UTF-8 argument undecoded."""
     return argument.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def export(
+    model: Model,
+    out: Annotated[Path, Option(help="A new folder, or a new file whose name ends in .gguf.")],
+    format: Annotated[
+        Literal["hf", "gguf"] | None,
+        Option(help="hf is for Transformers, gguf for llama.cpp. hf unless --out ends in .gguf."),
+    ] = None,
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"],
+        Option(help="The weights' precision. auto keeps it for hf, and is float16 for gguf."),
+    ] = "auto",
+    quantize: Annotated[
+        Literal["q8_0"] | None, Option(help="For gguf: store the matrices in 8 bits.")
+    ] = None,
+    push: Annotated[
+        str | None, Option(metavar="OWNER/NAME", help="Upload it to the hub, as a private model.")
+    ] = None,
+    public: Annotated[bool, Option("--public", help="With --push: let anyone see it.")] = False,
+) -> None:
+    """Write a model for other programs to use."""
+    is_gguf = format == "gguf" or (format is None and out.suffix.lower() == ".gguf")
+    if quantize and not is_gguf:
+        raise CompanionError("--quantize belongs to --format gguf.")
+    if quantize and dtype != "auto":
+        raise CompanionError("Give either --quantize or --dtype.")
+    if public and push is None:
+        raise CompanionError("--public belongs to --push OWNER/NAME.")
+
+    from companion.workflows import export as pushing
+    from companion.workflows.export import expanded, export_gguf, export_hf, gguf_files
+
+    out = expanded(out)
+    if push is not None:
+        pushing.check_push(push)
+    if is_gguf:
+        print(export_gguf(model, out, quantize or ("float16" if dtype == "auto" else dtype)))
+    else:
+        export_hf(model, out, dtype)
+        print(out)
+    if push:
+        print(pushing.push(gguf_files(out) if is_gguf else sorted(out.iterdir()), push, public))

@@ -6,9 +6,9 @@ from functools import partial
 from itertools import groupby, islice
 from typing import Any
 
+from companion.data.pack import check_record
 from companion.data.records import Preference, Record, Text, as_conversation, up_to
 from companion.data.sources import Reader, Source
-from companion.data.tokenizing import check_record
 from companion.errors import CompanionError
 from companion.tokenizer import Tokenizer
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from companion.data.decoding import UNREADABLE, Decoded
-from companion.data.rows import (
+from companion.data.containers import UNREADABLE, Decoded
+from companion.data.records import (
     MOST_CHARACTERS,
     MOST_DEPTH,
     TOO_DEEP,

@@ -3,15 +3,25 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from companion.data.arrow import arrow_kind, arrow_rows
-from companion.data.containers import COMPRESSED_SUFFIXES, Member, members
-from companion.data.decoding import BLOCK, UNREADABLE, Decoded
-from companion.data.documents import split_documents
+from companion.data.containers import (
+    CHARACTERS_AT_ONCE,
+    COMPRESSED_SUFFIXES,
+    UNREADABLE,
+    Decoded,
+    Member,
+    members,
+)
 from companion.data.json_rows import json_rows, looks_like_json
 from companion.data.parsing import Check, Options, Tally, parse_rows
-from companion.data.records import Record
-from companion.data.rows import BadRecord, shown
-from companion.data.tables import Header, find_header, looks_like_table, table_rows
+from companion.data.records import BadRecord, Record, shown, split_documents
+from companion.data.tables import (
+    Header,
+    arrow_kind,
+    arrow_rows,
+    find_header,
+    looks_like_table,
+    table_rows,
+)
 from companion.errors import CompanionError
 from companion.files import file_digest
 from companion.tokenizer.chat import END_OF_TEXT
@@ -86,7 +96,7 @@ class LocalFile:
             yield piece
 
     def _may_have_marker(self, member: Member, text: Decoded) -> bool:
-        if END_OF_TEXT in text.head or len(text.head) < BLOCK:
+        if END_OF_TEXT in text.head or len(text.head) < CHARACTERS_AT_ONCE:
             return END_OF_TEXT in text.head
         if not member.path:  # it cannot be read twice, and a wrong yes costs only a last newline
             return True

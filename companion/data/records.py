@@ -1,10 +1,17 @@
-"""The three things that data can hold: text, conversations and preference pairs."""
+"""The three things that data can hold: text, conversations and preference pairs.
 
-from collections.abc import Iterator
+What every file format yields: rows that know where they came from, and what can be wrong.
+
+Cut a stream of text into documents, without ever holding much of it.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from companion.tokenizer import Tokenizer
+from companion.tokenizer.chat import END_OF_TEXT
 from companion.tokenizer.messages import Message, is_trained, spelled_out, without_tools
 
 
@@ -74,3 +81,94 @@ def canonical(record: Record) -> dict[str, Any]:
     if all(len(half) == 1 and len(half[0]) == 2 for half in halves.values()):  # only their text
         halves = {name: half[0]["content"] for name, half in halves.items()}
     return {"prompt": turns} | halves | tools
+
+
+MOST_CHARACTERS = 64_000_000  # in one record
+MOST_DEPTH = 100  # lists and objects inside one another
+TOO_LARGE = f"this record has more than {MOST_CHARACTERS:,} characters, which is the limit."
+TOO_DEEP = f"this record is nested more than {MOST_DEPTH} deep, which is the limit."
+
+
+class BadRecord(Exception):
+    """The cause alone. Whoever knows the file and the line adds them."""
+
+
+class Row(NamedTuple):
+    place: str  # "line 3"
+    value: Any  # or a BadRecord, so that a reader can report one and go on
+
+
+class UnderUnknownHeader(dict[str, str]):
+    """A row of a table whose first line we took for a header, though it may be a record."""
+
+
+class Number(float):
+    """A JSON number that remembers its spelling: as text, 1.50 is not 1.5."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+def plain_key(key: str) -> str:
+    """`System Prompt` as `system_prompt`."""
+    return "_".join(key.casefold().replace("-", " ").split())
+
+
+def shown(value: Any, most: int = 40) -> str:
+    """A user's value in a message: short, and with nothing that a terminal would obey."""
+    text = "null" if value is None else str(value)
+    text = text if len(text) <= most else text[:most] + "…"
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def text_of(value: Any, name: str) -> str:
+    if isinstance(value, int | float):  # an answer such as 42 or true
+        return str(value).lower() if isinstance(value, bool) else str(value)
+    if not isinstance(value, str):
+        raise BadRecord(f'"{shown(name)}" must be a string, not {shown(value)}.')
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise BadRecord(
+            f'"{shown(name)}" holds half of a character, {value[error.start]!a}. Remove it.'
+        ) from None
+    return value
+
+
+SEPARATORS = {"marker": re.escape(END_OF_TEXT), "paragraph": r"\n[ \t]*\n", "line": r"\n"}
+PIECE = 2**15  # characters
+
+
+def split_documents(blocks: Iterable[str], mode: str) -> Iterator[Text]:
+    """A document loses the line breaks at its two ends. With mode `none`, nothing is lost."""
+    separator = SEPARATORS.get(mode)
+    edges = "\n" if separator else ""
+    rest, starts = "", True
+
+    def finish(text: str) -> Iterator[Text]:
+        if text.strip() or not starts:
+            yield Text((text.lstrip(edges) if starts else text).rstrip(edges), starts, ends=True)
+
+    for block in blocks:
+        rest += block
+        if separator:
+            *whole, rest = re.split(separator, rest)
+            for text in whole:
+                yield from finish(text)
+                starts = True
+        while len(rest) > 2 * PIECE:
+            cut = _between_words(rest)
+            yield Text(rest[:cut].lstrip(edges) if starts else rest[:cut], starts, ends=False)
+            rest, starts = rest[cut:], False
+    yield from finish(rest)
+
+
+def _between_words(text: str) -> int:
+    """Where to cut so that the two halves get the tokens that the whole would have got."""
+    for boundary in (r"(?<=\S) ", r"(?<=\S)\s"):
+        if found := re.compile(boundary).search(text, PIECE // 2, PIECE):
+            return found.start()
+    return PIECE

@@ -9,19 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from companion.console import note, warn
-from companion.data.arrow import saved_files
-from companion.data.columns import Columns
-from companion.data.embedded import PythonDocs, Stories
+from companion.data.layouts import Columns
 from companion.data.local import JSON_SUFFIXES, OTHER_SUFFIXES, LocalFile, hidden_files
 from companion.data.megatron import MegatronPair, prefix_of
 from companion.data.parsing import Check, Options, Tally
 from companion.data.records import Record, Text, as_text
-from companion.data.streamed import HubDataset
+from companion.data.streamed import HubDataset, PythonDocs, Stories
+from companion.data.tables import saved_files
 from companion.errors import CompanionError
 from companion.files import digest
 from companion.folders import was_written_by_us
 from companion.hub import is_hub_name
-from companion.recipe.data import EMBEDDED_CORPORA, DataSettings
+from companion.recipe.schema import EMBEDDED_CORPORA, DataSettings
 from companion.run import is_run
 
 Part = LocalFile | HubDataset | Stories | PythonDocs | MegatronPair

@@ -5,8 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from companion.data.records import Conversation
-from companion.data.rows import BadRecord, plain_key, shown, text_of
+from companion.data.records import BadRecord, Conversation, plain_key, shown, text_of
 from companion.tokenizer.messages import ROLES, Message
 
 ROLE_NAMES = {

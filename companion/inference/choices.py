@@ -1,11 +1,26 @@
-"""Multiple choice: the model picks the choice that it finds likeliest after the question."""
+"""Multiple choice: the model picks the choice that it finds likeliest after the question.
 
+The log-probability of many endings, each after its prompt, with no token computed twice.
+
+A batch is a tree. The stem that its prompts share, such as a few solved examples, goes through the
+model once. Each prompt goes on from a copy of the stem's KV cache, and each ending from a copy of
+its prompt's.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from statistics import fmean
 from string import ascii_uppercase
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from companion.console import progress
 from companion.data.task_layouts import Task
 from companion.data.tasks import Questions
 from companion.errors import CompanionError
@@ -18,10 +33,117 @@ from companion.inference.examination import (
     tally,
     with_examples,
 )
-from companion.inference.likelihood import Ids, log_likelihoods, shared_length
+from companion.inference.generate import evaluating
 from companion.inference.loading import check_vocabulary
-from companion.model import Llama
+from companion.model import KVCache, Llama
 from companion.tokenizer import Tokenizer
+
+Ids = Sequence[int]
+MOST_TOKENS = 4096  # in one batch's KV cache
+MOST_PADDING = 64  # tokens in one batch. More would cost more than another pass does
+LOGITS_AT_ONCE = 256  # rows, each as wide as the vocabulary
+
+
+class Read(NamedTuple):
+    """Rows of text that the model has read."""
+
+    cache: KVCache
+    lengths: list[int]  # without the padding
+    hidden: Float[Tensor, "B T D"]  # for the latest tokens
+
+
+@torch.no_grad()
+def log_likelihoods(model: Llama, pairs: Sequence[tuple[Ids, Ids]]) -> list[float]:
+    """For each (prompt, ending), the sum of the ending's log-probabilities. Neither is empty."""
+    asking = defaultdict(list)
+    for number, (prompt, _) in enumerate(pairs):
+        asking[tuple(prompt)].append(number)
+    prompts, totals, done = list(asking), [0.0] * len(pairs), 0
+
+    with progress("Evaluating", len(pairs)) as update, evaluating(model):
+        for batch in _batches([len(prompt) for prompt in prompts], cached=0):
+            chosen = [prompts[i] for i in batch]
+            numbers = [number for prompt in chosen for number in asking[prompt]]
+            rows = [row for row, prompt in enumerate(chosen) for _ in asking[prompt]]
+            scores = _tree(model, chosen, rows, [pairs[number][1] for number in numbers])
+            for number, score in zip(numbers, scores, strict=True):
+                totals[number] = score
+            done += len(numbers)
+            update(done, f"{done:,} choices")
+    return totals
+
+
+def shared_length(texts: Sequence[Ids]) -> int:
+    """How many tokens they all begin with."""
+    differ = (i for i, column in enumerate(zip(*texts, strict=False)) if len(set(column)) > 1)
+    return next(differ, min(map(len, texts)))
+
+
+def _tree(model: Llama, prompts: Sequence[Ids], rows: list[int], endings: list[Ids]) -> list[float]:
+    """Ending i follows prompt `rows[i]`."""
+    read = Read(KVCache(), [0], torch.empty(0))
+    stem = shared_length([prompt[:-1] for prompt in prompts])
+    if stem:
+        read = _go_on(model, read, [0], [prompts[0][:stem]])
+    read = _go_on(model, read, [0] * len(prompts), [prompt[stem:] for prompt in prompts])
+
+    # A prompt's last token predicts the first of each ending. Its other tokens need another pass.
+    last = read.hidden[rows, [len(prompts[row]) - stem - 1 for row in rows]]
+    totals = _log_probabilities(model, last, [ending[0] for ending in endings])
+    longer = [i for i, ending in enumerate(endings) if len(ending) > 1]
+    for batch in _batches([len(endings[i]) - 1 for i in longer], read.cache.length):
+        chosen = [longer[i] for i in batch]
+        fed = [endings[i][:-1] for i in chosen]
+        hidden = _go_on(model, read, [rows[i] for i in chosen], fed).hidden
+        real = torch.cat([states[: len(ids)] for states, ids in zip(hidden, fed, strict=True)])
+        each = _log_probabilities(model, real, [t for i in chosen for t in endings[i][1:]])
+        totals[chosen] += torch.stack([part.sum() for part in each.split(list(map(len, fed)))])
+    if not totals.isfinite().all():
+        raise CompanionError(
+            "The model's scores are not finite. Its weights are damaged, or too large for this "
+            "dtype: try float32."
+        )
+    return totals.tolist()
+
+
+def _go_on(model: Llama, read: Read, rows: list[int], texts: Sequence[Ids]) -> Read:
+    """Read each text after one of the rows of `read`, which stays as it was."""
+    cache = copy.copy(read.cache)
+    cache.select(torch.tensor(rows, device=model.device))
+    width = max(map(len, texts))
+    padded = [[*ids, *[0] * (width - len(ids))] for ids in texts]
+    before, new = [read.lengths[row] for row in rows], [len(ids) for ids in texts]
+
+    tokens, starts, counts = (torch.tensor(x, device=model.device) for x in (padded, before, new))
+    steps = torch.arange(width, device=model.device)
+    documents = (steps < counts[:, None]).long()  # padding is another document, so nothing sees it
+    hidden = model.model(tokens, starts[:, None] + steps, documents, cache)
+    return Read(cache, (starts + counts).tolist(), hidden)
+
+
+def _log_probabilities(
+    model: Llama, hidden: Float[Tensor, "N D"], targets: list[int]
+) -> Float[Tensor, " N"]:
+    wanted = torch.tensor(targets, device=model.device)[:, None]
+    slices = zip(hidden.split(LOGITS_AT_ONCE), wanted.split(LOGITS_AT_ONCE), strict=True)
+    picked = [model.lm_head(h).float().log_softmax(dim=-1).gather(1, t) for h, t in slices]
+    return torch.cat(picked)[:, 0].cpu().double()
+
+
+def _batches(lengths: list[int], cached: int) -> Iterator[list[int]]:
+    """Indices, in groups of nearly equal length."""
+    batch: list[int] = []
+    tokens = 0
+    for i in sorted(range(len(lengths)), key=lambda i: lengths[i]):
+        padding = len(batch) * lengths[i] - tokens
+        size = (len(batch) + 1) * (cached + lengths[i])
+        if batch and (padding > MOST_PADDING or size > MOST_TOKENS):
+            yield batch
+            batch, tokens = [], 0
+        batch.append(i)
+        tokens += lengths[i]
+    if batch:
+        yield batch
 
 
 def evaluate_choices(

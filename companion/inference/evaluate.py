@@ -14,8 +14,8 @@ from companion.console import progress, warn
 from companion.data.records import Text
 from companion.data.sources import Source
 from companion.errors import CompanionError
-from companion.inference.decoder import evaluating
-from companion.inference.intervals import bootstrap
+from companion.inference.examination import bootstrap
+from companion.inference.generate import evaluating
 from companion.inference.loading import check_vocabulary
 from companion.model import Llama
 from companion.tokenizer import Tokenizer

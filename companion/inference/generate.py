@@ -1,19 +1,104 @@
-"""Continue a text or answer a conversation: all at once, in a batch, or as a stream."""
+"""Continue a text or answer a conversation: all at once, in a batch, or as a stream.
+
+A batch of growing sequences, and the model's scores for the next token of each.
+
+Beam search: follow several likely continuations at once, and keep the best.
+
+A conversation that remembers its turns, for as long as they fit in the context.
+"""
 
 import codecs
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from companion.console import note
 from companion.errors import CompanionError
-from companion.inference.beams import beam_search
-from companion.inference.decoder import Decoder
 from companion.inference.loading import check_vocabulary
 from companion.inference.sampling import NAN_SCORES, Sampling, choose, own_settings, penalized
+from companion.inference.step import Step
+from companion.inference.stock import Watch, is_stock
 from companion.model import Llama
+from companion.model.kv_cache import PreallocatedCache
 from companion.tokenizer import Message, Tokenizer
+
+
+class Decoder:
+    """Prompts are padded on the left, so that every row's next token lands in the same column.
+
+    Nothing here looks at the scores, since that would wait for a GPU. Whoever does checks for NaN.
+    """
+
+    def __init__(self, model: Llama, prompts: list[list[int]], vocab_size: int) -> None:
+        self.model = model
+        self.vocab_size = vocab_size  # the model may have spare rows, which spell nothing
+        self.cache = PreallocatedCache()
+        self.step: Step | None = None
+        self.watch: Watch | None = None
+        self.examined = False
+        width = max(map(len, prompts))
+        tokens = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=model.device)
+        self.padding = torch.tensor([[width - len(p)] for p in prompts], device=model.device)
+        self.padded = any(len(prompt) < width for prompt in prompts)
+        self.logits = self._run(tokens)
+
+    def append(self, tokens: Int[Tensor, " B"]) -> None:
+        self.logits = self._run(tokens.to(self.model.device)[:, None])
+
+    def select(self, rows: Int[Tensor, " rows"]) -> None:
+        """Go on with these rows only. A row may be named twice."""
+        rows = rows.to(self.model.device)
+        self.cache.select(rows)
+        self.padding, self.logits = self.padding[rows], self.logits[rows]
+
+    @torch.no_grad()
+    def _run(self, tokens: Int[Tensor, "B T"]) -> Float[Tensor, "B V"]:
+        columns = self.cache.length + torch.arange(tokens.shape[1], device=tokens.device)
+        positions = columns - self.padding  # negative in the padding
+        # The padding is a document of its own, so no real token sees it.
+        documents = (positions >= 0).long() if self.padded else None
+        if self.cache.length and (step := self._shortcut()):
+            logits = step(tokens, positions, documents, self.cache)
+        else:
+            with evaluating(self.model):
+                hidden = self.model.model(tokens, positions, documents, self.cache)
+                logits = self.model.lm_head(hidden[:, -1])
+        return logits[:, : self.vocab_size].float()
+
+    def _shortcut(self) -> Step | None:
+        """The lean step, for as long as the model is one that it can stand in for."""
+        device = self.padding.device.type
+        if device == "mps":  # the step writes into views, which is untried on Apple's GPU
+            return None
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            return None
+        if self.watch and self.watch.changed():
+            self.step = self.watch = None
+            self.examined = False
+        if not self.examined and is_stock(self.model):
+            self.watch = Watch(self.model)
+        self.examined = True
+        if self.watch and not (self.step and self.step.rows == len(self.padding)):
+            self.step = Step(self.model, len(self.padding))
+        return self.step
+
+
+@contextmanager
+def evaluating(model: Llama) -> Iterator[None]:
+    """Turn dropout off for a while."""
+    was_training = model.training
+    if was_training:
+        model.eval()
+    try:
+        yield
+    finally:
+        if was_training:
+            model.train()
+
 
 Prompt = str | Sequence[Message]  # a text to continue, or a conversation to answer
 DEFAULT = Sampling()
@@ -179,3 +264,67 @@ def _read(tokens: Tensor, logits: Tensor) -> list[int]:
     if -1 in (ids := tokens.tolist()):
         raise CompanionError(NAN_SCORES)
     return ids
+
+
+def beam_search(
+    decoder: Decoder, prompt: list[int], beams: int, limit: int, stop_ids: list[int], penalty: float
+) -> list[int]:
+    """The continuation of one prompt with the best log-probability per token."""
+    alive: list[list[int]] = [[]]
+    scores = torch.zeros(1)  # each live beam's log-probability
+    finished: list[tuple[float, list[int]]] = []
+
+    for length in range(1, limit + 1):
+        seen = [prompt + beam for beam in alive]
+        totals = scores[:, None] + penalized(
+            decoder.logits.log_softmax(dim=-1).cpu(), seen, penalty
+        )
+        if totals.isnan().any():
+            raise CompanionError(NAN_SCORES)
+        # Enough candidates to fill the beams even if every one of them offers every stop token.
+        best = totals.flatten().topk(min(beams * (1 + len(stop_ids)), totals.numel()))
+        rows: list[int] = []
+        tokens: list[int] = []
+        for rank, index in enumerate(best.indices.tolist()):
+            row, token = divmod(index, totals.shape[1])
+            if token in stop_ids or length == limit:
+                if rank < beams:
+                    finished.append((totals[row, token].item() / length, [*alive[row], token]))
+            elif len(rows) < beams:
+                rows.append(row)
+                tokens.append(token)
+
+        finished = sorted(finished, reverse=True)[:beams]
+        scores = totals[rows, tokens]
+        if not rows or (len(finished) == beams and finished[-1][0] >= scores[0] / length):
+            break
+        alive = [[*alive[row], token] for row, token in zip(rows, tokens, strict=True)]
+        decoder.select(torch.tensor(rows))
+        decoder.append(torch.tensor(tokens))
+    return finished[0][1] if finished else []
+
+
+class Chat:
+    def __init__(
+        self, model: Llama, tokenizer: Tokenizer, sampling: Sampling, system: str | None = None
+    ) -> None:
+        self.model, self.tokenizer, self.sampling = model, tokenizer, sampling
+        self.system: list[Message] = [{"role": "system", "content": system}] if system else []
+        self.turns: list[Message] = []
+
+    def reply(self, text: str) -> Iterator[str]:
+        """Stream the answer. If that fails or is interrupted, the history stays as it was."""
+        turns = [*self.turns, {"role": "user", "content": text}]
+        context = self.model.config.max_seq_len
+        room = context - min(self.sampling.max_new_tokens, context // 4)  # leave some to answer in
+        while len(turns) > 1 and len(encode_prompt(self.tokenizer, self.system + turns)) > room:
+            turns = turns[2:]
+        chunks = stream(self.model, self.tokenizer, self.system + turns, self.sampling)
+        if forgotten := len(self.turns) + 1 - len(turns):
+            note(f"(The context is full, so the oldest {forgotten} turns are forgotten.)")
+
+        answer = ""
+        for chunk in chunks:
+            answer += chunk
+            yield chunk
+        self.turns = [*turns, {"role": "assistant", "content": answer}]

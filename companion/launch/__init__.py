@@ -1,6 +1,5 @@
 """Start a trainer, and watch it through its run folder."""
 
-from companion.launch.background import launch
-from companion.launch.handle import Run
+from companion.launch.handle import Run, launch
 
 __all__ = ["Run", "launch"]

@@ -17,9 +17,9 @@ from companion.device import pick_devices
 from companion.errors import CompanionError, TrainingFailed
 from companion.launch.foreground import first_failure, own_run
 from companion.launch.resume import check_folder
+from companion.processes import die_with, has_ended, stop_on_signals
 from companion.recipe import Recipe
 from companion.run import RunFolder
-from companion.train.lifeline import die_with, has_ended, stop_on_signals
 from companion.train.rank import run_rank
 
 SECONDS_TO_NOTICE = 10  # for rank 0 to report another rank's failure in the ordinary way

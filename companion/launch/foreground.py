@@ -1,13 +1,19 @@
-"""`companion train`: own a run folder, prepare it, and see its ranks through to the end."""
+"""`companion train`: own a run folder, prepare it, and see its ranks through to the end.
 
+Ctrl-C, SIGTERM and `Run.stop()` all ask for the same thing: save, and stop.
+"""
+
+import _thread
 import os
 import shutil
+import signal
 import socket
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, Self
 
 import torch
 
@@ -15,9 +21,9 @@ from companion.console import note
 from companion.data.sources import Source
 from companion.device import devices_for_ranks
 from companion.errors import CompanionError, TrainingFailed, first_line
-from companion.files import read_json, write_json, write_text
+from companion.files import drop_records_after, read_json, write_json, write_text
 from companion.folders import new_folder
-from companion.jsonl import drop_records_after
+from companion.launch.progress import follow_in_terminal
 from companion.launch.resume import (
     check_data_is_elsewhere,
     check_folder,
@@ -27,16 +33,15 @@ from companion.launch.resume import (
     extra_folders,
     has_begun,
 )
-from companion.launch.stopping import StopRequests
-from companion.launch.terminal import follow_in_terminal
 from companion.launch.torchrun import LOST, run_ranks
 from companion.launch.trackers import check_trackers, reporting
+from companion.processes import STOP_SIGNALS
 from companion.recipe import Recipe, load_recipe
 from companion.recipe.reading import recipe_as_yaml
 from companion.run import FORMAT_VERSION, LIVE_STATES, RunFolder
 from companion.tokenizer import save_tokenizer
 from companion.train.backends.refusals import check_backend
-from companion.train.chat_tokens import rows_to_train
+from companion.train.new_vocabulary import rows_to_train
 from companion.train.prepare import (
     check_model,
     open_sources,
@@ -52,6 +57,43 @@ from companion.train.starting_model import (
     save_base,
     starting_dtype,
 )
+
+
+class StopRequests:
+    """A request interrupts at once until `save_first()`. After that, the ranks end their step."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self.run = run
+        self.training = threading.Event()
+        self.interrupted = False
+        self.handlers: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self.handlers = {each: signal.signal(each, self._on_signal) for each in STOP_SIGNALS}
+            threading.Thread(target=self._watch_the_folder, daemon=True).start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.training.set()
+        for number, handler in self.handlers.items():
+            signal.signal(number, handler)
+
+    def save_first(self) -> None:
+        self.training.set()
+
+    def _watch_the_folder(self) -> None:
+        while not self.training.wait(0.2):
+            if self.run.stop_request.exists():
+                return _thread.interrupt_main()
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if not self.training.is_set() or (self.interrupted and number == signal.SIGINT):
+            raise KeyboardInterrupt
+        self.interrupted = True
+        self.run.stop_request.touch()
+        with suppress(RuntimeError):  # the signal may have arrived in the middle of a print
+            note("Saving, and then stopping. Press Ctrl-C again to stop without saving.")
 
 
 def train_in_foreground(recipe: Recipe, out: str | Path, nproc: int | None = None) -> str:

@@ -7,11 +7,10 @@ from typing import Any
 from companion.console import warn
 from companion.data.sources import Source
 from companion.errors import CompanionError
-from companion.files import read_json
+from companion.files import read_json, read_records
 from companion.folders import damaged_file, set_aside
-from companion.jsonl import read_records
 from companion.recipe import Recipe, load_recipe
-from companion.recipe.adapting import split_reward
+from companion.recipe.schema import split_reward
 from companion.run import RunFolder
 from companion.train.prepare import reward_fingerprint, starting_weights
 

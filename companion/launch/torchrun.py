@@ -14,7 +14,7 @@ import torch
 
 from companion.errors import TrainingFailed
 from companion.files import read_json
-from companion.launch.processes import apart, child_environment
+from companion.processes import apart, child_environment
 from companion.run import LIVE_STATES, RunFolder
 from companion.train.rank import LOST
 

@@ -1,7 +1,12 @@
-"""Read and write the weights and config of a stock Llama folder."""
+"""Read and write the weights and config of a stock Llama folder.
+
+Build a model that has shapes and no numbers, for weights that come from somewhere else.
+"""
 
 import pickle
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +14,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from companion.errors import CompanionError
 from companion.files import read_json, write_json
@@ -17,7 +23,22 @@ from companion.model.adapter import EMBEDDING, HEAD, merge_adapter, vocabulary_s
 from companion.model.config import LlamaConfig, from_transformers, to_transformers
 from companion.model.llama import Llama, Trunk
 from companion.model.reward import ARCHITECTURE, RewardModel
-from companion.model.shapes import shapes_only
+
+
+@contextmanager
+def shapes_only() -> Iterator[None]:
+    with torch.device("meta"), _NoRandomStart():
+        yield
+
+
+class _NoRandomStart(TorchFunctionMode):
+    """To draw no numbers for a meta tensor, PyTorch imports its compiler, which takes seconds."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__module__", None) == "torch.nn.init":
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs or {})
+
 
 INDEX = "model.safetensors.index.json"
 

@@ -13,8 +13,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from companion.errors import CompanionError, did_you_mean
-from companion.model.freezing import is_under
-from companion.model.nf4 import NF4Linear
+from companion.model.bnb import NF4Linear
+from companion.model.parts import is_under
 from companion.model.token_rows import fold_token_rows, has_token_rows
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -13,9 +13,7 @@ import yaml
 from pydantic import ValidationError
 
 from companion.errors import CompanionError, did_you_mean
-from companion.recipe.adapting import split_reward
-from companion.recipe.data import EMBEDDED_CORPORA
-from companion.recipe.schema import SECTIONS, Recipe, flatten
+from companion.recipe.schema import EMBEDDED_CORPORA, SECTIONS, Recipe, flatten, split_reward
 
 BUILTIN = Path(__file__).parent / "builtin"
 KEYS = [

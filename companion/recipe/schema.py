@@ -1,13 +1,143 @@
-"""The recipe: every setting of a run. The descriptions here become the book's reference."""
+"""The recipe: every setting of a run. The descriptions here become the book's reference.
+
+The kinds of value that a recipe holds, and the ways in which people may write them.
+
+The recipe's `data` section. The descriptions here become the book's reference.
+
+The recipe's `lora`, `dpo` and `grpo` sections. The descriptions become the book's reference.
+"""
 
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
-from companion.recipe.adapting import DPOSettings, GRPOSettings, LoRASettings
-from companion.recipe.data import DataSettings
-from companion.recipe.values import Amount, Count, Devices, Interval, Name, Section, Trackers, Words
+
+def _whole(value: Any) -> Any:
+    """Let a count be written as 2e9."""
+    try:
+        return float(value) if isinstance(value, str) and "e" in value.lower() else value
+    except ValueError:
+        return value
+
+
+def _name(value: Any) -> str:
+    """Pydantic's own `str` would refuse a path that this locale cannot decode."""
+    if not isinstance(value, str | int | float) or value == "":
+        raise ValueError("should be a name or a path")
+    return str(value)
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _gpu_numbers(value: Any) -> Any:
+    """Let GPUs be written as 1 or as 0,2."""
+    return str(value).split(",") if str(value)[:1].isdigit() else value
+
+
+def _words(value: Any) -> Any:
+    """Let a list of words be written as one, as a,b, or as `none`."""
+    if isinstance(value, str):
+        value = [] if value == "none" else [word.strip() for word in value.split(",")]
+    return value
+
+
+def _numbers(value: Any) -> Any:
+    """Let shares be written as 949,50,1."""
+    return value if isinstance(value, list) else str(value).split(",")
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
+Interval = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
+Amount = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Name = Annotated[str, PlainValidator(_name, json_schema_input_type=str)]
+Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(_listed)]
+Words = Annotated[list[Name], Field(min_length=1), BeforeValidator(_words)]
+Devices = Annotated[
+    Literal["auto", "cpu", "cuda", "mps"] | list[Interval], BeforeValidator(_gpu_numbers)
+]
+Shares = Annotated[list[Amount], Field(min_length=1, max_length=3), BeforeValidator(_numbers)]
+Trackers = Annotated[list[Literal["tensorboard", "wandb", "swanlab"]], BeforeValidator(_words)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+    )
+
+
+EMBEDDED_CORPORA = ("stories", "python-docs")
+
+
+class DataSettings(Section):
+    train: Names
+    """A file, folder, glob, hub data set or embedded corpus, or a list of them."""
+    val: Names | None = None
+    """Validation data. If unset, a twentieth of `data.train` is held out."""
+    split: Shares | None = None
+    """In place of `data.val`, divide `data.train` for training, validation and test: `949,50,1`."""
+    max_tokens: Count | None = None
+    """Stop reading `data.train` after this many tokens."""
+    documents: Literal["auto", "marker", "paragraph", "line", "none"] = "auto"
+    """Where a text file's documents end: `auto`, `marker`, `paragraph`, `line` or `none`."""
+    packing: bool = False
+    """For SFT: fill each row with several whole conversations, which cannot see one another."""
+    columns: Names | None = None
+    """Which column is which, where the layout is not detected: `prompt=q,response=a`."""
+    encoding: Name | None = None
+    """The encoding of files that have no byte-order mark. If unset, it is detected."""
+    skip_bad: bool = False
+    """Leave out and count the records that cannot be read, and do not stop at the first."""
+
+
+class LoRASettings(Section):
+    rank: Annotated[Count, Field(le=10_000)] | None = None
+    """Freeze the model, and train an adapter of this rank beside each target."""
+    alpha: Positive | None = None
+    """What an adapter adds is multiplied by `alpha / rank`. Twice the rank if unset."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Dropout on an adapter's input."""
+    targets: Words | None = None
+    """Which linear layers, as in `q_proj,v_proj`. If unset, all of those in the blocks."""
+    quantize: Literal["nf4"] | None = None
+    """`nf4` is QLoRA: the blocks' frozen matrices are held in 4 bits."""
+
+
+class DPOSettings(Section):
+    beta: Positive = 0.1
+    """A higher value keeps the model closer to the one that it started as."""
+
+
+class GRPOSettings(Section):
+    reward: Name | None = None
+    """What scores a reply: `answer`, `stories`, your own `file.py:function`, or a reward model."""
+    group_size: Annotated[int, Field(ge=2, le=10_000)] = 8
+    """Replies to each prompt. They are judged against one another."""
+    max_new_tokens: Count = 128
+    """The longest reply. A prompt and its reply must also fit in `seq_len`."""
+    temperature: Positive = 1.0
+    """For sampling the replies."""
+    top_k: Count | None = None
+    """Sample from this many of the likeliest tokens, so that a high temperature stays on topic."""
+    kl: Amount = 0.02
+    """The weight of the KL term. With 0, no reference model is kept."""
+    updates: Count = 1
+    """How many updates a step makes from its replies."""
+    clip: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """Over those updates, a token gains nothing once its probability has moved by this share."""
+
+
+def split_reward(name: str) -> tuple[str, str | None]:
+    """`rewards.py:score` as its file and its function. Any other reward has no function."""
+    stem, colon, function = name.rpartition(".py:")
+    return (f"{stem}.py", function) if colon else (name, None)
+
 
 SHAPE_DEFAULTS = {"dim": 128, "n_layers": 3, "n_heads": 4}
 DEFAULT_VOCAB_SIZE = 2048

@@ -2,6 +2,8 @@
 
 New merges rank after all the old ones, and each holds something that English lacks. So English
 keeps its ids, and a new token is always some old ones joined.
+
+Set a changed tokenizer beside the one that a model was trained with.
 """
 
 import json
@@ -12,11 +14,38 @@ from functools import cache
 from typing import Any
 
 from companion.errors import CompanionError
-from companion.tokenizer import scripts
-from companion.tokenizer.comparing import CHARACTER_OF
+from companion.tokenizer import more_merges as scripts
 from companion.tokenizer.more_merges import Merge, more_merges
-from companion.tokenizer.sentencepiece_file import with_pieces
-from companion.tokenizer.tokenizer import Tokenizer
+from companion.tokenizer.sentencepiece import with_pieces
+from companion.tokenizer.tokenizer import BYTE_OF, Tokenizer
+
+CHARACTER_OF = {byte: character for character, byte in BYTE_OF.items()}
+
+
+def changed_ids(old: Tokenizer, new: Tokenizer) -> list[int]:
+    """The ids of `old` that stand for something else in `new`, or for nothing."""
+    meanings = ((i, old.token_bytes(i)) for i in range(old.vocab_size))
+    return [i for i, meaning in meanings if meaning and meaning != new.token_bytes(i)]
+
+
+def old_pieces(old: Tokenizer, new: Tokenizer) -> dict[int, list[int]]:
+    """For each id that is new or has a new meaning, the ids with which `old` spells it.
+
+    The list is empty for a byte that `old` has no token for.
+    """
+    meanings = ((i, new.token_bytes(i)) for i in range(new.vocab_size))
+    return {i: _spell(old, meaning) for i, meaning in meanings if meaning != old.token_bytes(i)}
+
+
+def _spell(tokenizer: Tokenizer, meaning: bytes) -> list[int]:
+    """Not `encode`: a token may be half a character, and no space must be put before it."""
+    if tokenizer._byte_level:
+        piece = "".join(CHARACTER_OF[byte] for byte in meaning)
+    else:
+        space = " " if tokenizer.token_id(" ") is not None else "▁"
+        piece = meaning.decode(errors="ignore").replace(" ", space)
+    return [token.id for token in tokenizer._backend.model.tokenize(piece)]
+
 
 BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
 UTF8_BYTES = [*range(0xC0), *range(0xC2, 0xF5)]  # no text holds the other 13

@@ -1,12 +1,19 @@
-"""Read and write a tokenizer's files, as Transformers lays them out."""
+"""Read and write a tokenizer's files, as Transformers lays them out.
 
+Byte-level BPE in GPT-2's two files, `vocab.json` and `merges.txt`, which Megatron-LM reads.
+"""
+
+import json
 from pathlib import Path
 from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
 
 from companion.errors import CompanionError, first_line
 from companion.files import read_json, write_json, write_text
 from companion.hub import find_tokenizer
-from companion.tokenizer import gpt2, sentencepiece
+from companion.tokenizer import sentencepiece
 from companion.tokenizer.tokenizer import Tokenizer
 
 TEMPLATE_FILES = {
@@ -28,8 +35,8 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
     stop_ids = [stop] if isinstance(stop, int) else stop or []
 
     try:
-        if path.name.endswith(gpt2.VOCAB):
-            definition, model = gpt2.read_files(path), None
+        if path.name.endswith(VOCAB):
+            definition, model = read_files(path), None
             settings |= {"tokenizer_class": "PreTrainedTokenizerFast"}
         elif path.suffix == ".json":
             definition = path.read_text(encoding="utf-8-sig")
@@ -98,3 +105,39 @@ def _settings(folder: Path) -> dict[str, Any]:
     elif templates:
         settings["chat_template"] = templates.get("default")
     return settings
+
+
+VOCAB, MERGES = "vocab.json", "merges.txt"
+
+
+def read_files(vocab_file: Path) -> str:
+    """The same tokenizer as a `tokenizer.json`. The names may have a prefix, such as `gpt2-`."""
+    merges_file = vocab_file.with_name(vocab_file.name.removesuffix(VOCAB) + MERGES)
+    if not merges_file.is_file():
+        raise CompanionError(f"{vocab_file} is half a tokenizer: it needs {merges_file.name}.")
+    lines = merges_file.read_text(encoding="utf-8-sig").removeprefix("#version").split("\n")
+    lines = lines[1:] if lines[0].startswith(":") else lines  # but `# #` is a merge
+    merges = [(first, second) for first, second in map(str.split, filter(str.strip, lines))]
+    vocab = read_json(vocab_file)
+
+    backend = tokenizers.Tokenizer(models.BPE(vocab, merges))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    # The files do not mark control tokens. They are the ones in <> that no merge makes.
+    made = set(map("".join, merges))
+    backend.add_special_tokens([t for t in vocab if t[:1] + t[-1:] == "<>" and t not in made])
+    return backend.to_str()
+
+
+def write_files(folder: Path) -> bool:
+    """Write them beside the folder's `tokenizer.json`. Return False if they cannot describe it."""
+    whole = read_json(folder / "tokenizer.json")
+    model, split = whole["model"], whole.get("pre_tokenizer") or {}
+    like_gpt2 = split.get("type") == "ByteLevel" and split.get("use_regex", True)
+    if "merges" not in model or not like_gpt2 or split["add_prefix_space"] or whole["normalizer"]:
+        return False
+    vocab = model["vocab"] | {token["content"]: token["id"] for token in whole["added_tokens"]}
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
+    write_text(folder / VOCAB, json.dumps(vocab, ensure_ascii=False))
+    write_text(folder / MERGES, "\n".join(["#version: 0.2", *merges, ""]))
+    return True

@@ -3,9 +3,8 @@
 import os
 import sys
 
+from companion.processes import clean_exit, die_with, import_torch, stop_on_signals
 from companion.run import RunFolder
-from companion.startup import clean_exit, import_torch
-from companion.train.lifeline import die_with, stop_on_signals
 
 
 def main(folder: str, devices: str, parent: str) -> None:

@@ -1,16 +1,20 @@
-"""The training loop. Every rank runs it, whatever the objective and the backend."""
+"""The training loop. Every rank runs it, whatever the objective and the backend.
+
+Read the next step's rows while this step is computed.
+"""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 from zlib import crc32
 
 from companion.device import seed_device
 from companion.recipe import Recipe
 from companion.train.backends import Single
 from companion.train.objectives import Objective
-from companion.train.prefetch import prefetched
+from companion.train.optimizers import due, learning_rate
 from companion.train.recorder import Recorder
-from companion.train.schedule import due, learning_rate
 
 NOTABLE_WAIT = 0.2  # the share of the time spent fetching batches that is worth a mention
 
@@ -92,3 +96,16 @@ def train(
             return recorder.stopped()
 
     recorder.finished(backend)
+
+
+Batches = TypeVar("Batches")
+
+
+def prefetched(fetch: Callable[[int], Batches], steps: range) -> Iterator[Batches]:
+    """`fetch(step)` for each step in turn. An error is raised at the step that it belongs to."""
+    with ThreadPoolExecutor(1, "prefetch") as thread:
+        coming = thread.submit(fetch, steps[0])
+        for step in steps[1:]:
+            ready, coming = coming, thread.submit(fetch, step)
+            yield ready.result()
+        yield coming.result()

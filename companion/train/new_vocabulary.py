@@ -1,17 +1,25 @@
-"""A recipe with both `init_from` and `tokenizer`: the model has to fit a tokenizer not its own."""
+"""A recipe with both `init_from` and `tokenizer`: the model has to fit a tokenizer not its own.
+
+Which tokens' rows a LoRA run has to train, because its starting model never has.
+"""
 
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
+from torch import Tensor
 
 from companion.errors import CompanionError
-from companion.hub import find_config, find_model, find_tokenizer
+from companion.hub import base_of, find_config, find_model, find_tokenizer
 from companion.inference.loading import check_vocabulary
 from companion.model import Llama
-from companion.model.embeddings import embedding_rows, with_new_rows
+from companion.model.embeddings import BY_TOKEN, embedding_rows, with_new_rows
+from companion.model.folder import read_tensors, weight_files
+from companion.model.token_rows import never_trained
+from companion.recipe import Recipe
 from companion.tokenizer import Tokenizer, load_tokenizer
-from companion.tokenizer.comparing import changed_ids, old_pieces
+from companion.tokenizer.extend import changed_ids, old_pieces
 
 
 def check_same_meaning(init_from: str | Path, tokenizer: Tokenizer) -> None:
@@ -67,3 +75,30 @@ def _own_tokenizer(init_from: str | Path) -> Tokenizer | None:
     except CompanionError:  # the folder has weights alone
         return None
     return load_tokenizer(files)
+
+
+def rows_to_train(recipe: Recipe, tokenizer: Tokenizer) -> list[int]:
+    """Tokens that the recipe's tokenizer adds and, for SFT, the chat template's untrained ones."""
+    if not (recipe.lora.rank and recipe.init_from and recipe.objective in ("pretrain", "sft")):
+        return []
+    ids = set(new_tokens(recipe.init_from, tokenizer) if recipe.tokenizer else [])
+    if recipe.objective == "sft":
+        spelled = map(tokenizer.token_id, tokenizer._chat.template.own_tokens)
+        known = [token for token in spelled if token is not None]
+        for matrix in _tables(recipe.init_from):
+            ids.update(never_trained(matrix, [token for token in known if token < len(matrix)]))
+    return sorted(ids)
+
+
+def _tables(name: str) -> list[Tensor]:
+    """A model's embedding and head, of any architecture, read without the rest."""
+    folder = find_model(name)
+    folder = find_model(base_of(folder) or folder)
+    found: dict[str, Tensor] = {}
+    for file in weight_files(folder):
+        if file.suffix != ".safetensors":
+            found = read_tensors(folder, None)
+            break
+        with safe_open(file, "pt") as stored:
+            found |= {key: stored.get_tensor(key) for key in filter(BY_TOKEN.search, stored.keys())}
+    return [weight for key, weight in found.items() if BY_TOKEN.search(key) and weight.ndim == 2]

@@ -1,12 +1,113 @@
-"""Which optimizer updates which weight."""
+"""Which optimizer updates which weight.
+
+PyTorch's fused AdamW, without the wait.
+
+`torch.optim` imports the compiler when its first optimizer is made, which takes longer than
+importing PyTorch did. The classes here do the same work, and keep the same state, without it.
+
+Muon: momentum whose update is made orthogonal, so that a matrix learns in every direction.
+
+The method is Keller Jordan's (2024). Scaling the update to AdamW's size follows Liu et al.,
+"Muon is Scalable for LLM Training" (2025). `torch.optim.Muon` does the same in bfloat16, which is
+slow on most CPUs and too coarse for two ranks to repeat one process's losses.
+
+What follows from a step's number: its learning rate, and whether a chore is due.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
 
 import torch
-from torch import nn
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
-from companion.model.freezing import is_under
+from companion.model.parts import is_under
 from companion.recipe import Recipe
-from companion.train.adamw import AdamW
-from companion.train.muon import Muon
+
+
+class Optimizer(torch.optim.Optimizer):
+    def add_param_group(self, group: dict[str, Any]) -> None:
+        self.param_groups.append(self.defaults | group)
+
+
+class AdamW(Optimizer):
+    def __init__(
+        self, groups: Iterable[dict[str, Any]], lr: float, betas: tuple[float, float], fused: bool
+    ) -> None:
+        super().__init__(groups, {"lr": lr, "betas": betas, "fused": fused})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            for weight in weights:
+                if not self.state[weight]:
+                    self.state[weight] = {
+                        "step": torch.zeros((), device=weight.device if group["fused"] else "cpu"),
+                        "exp_avg": torch.zeros_like(weight),
+                        "exp_avg_sq": torch.zeros_like(weight),
+                    }
+            adamw(
+                weights,
+                [weight.grad for weight in weights],
+                [self.state[weight]["exp_avg"] for weight in weights],
+                [self.state[weight]["exp_avg_sq"] for weight in weights],
+                [],
+                [self.state[weight]["step"] for weight in weights],
+                fused=group["fused"],
+                lr=group["lr"],
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                eps=1e-8,
+                weight_decay=group["weight_decay"],
+                amsgrad=False,
+                maximize=False,
+            )
+
+
+def orthogonalize(matrices: Float[Tensor, "N rows columns"]) -> Float[Tensor, "N rows columns"]:
+    """Push every singular value towards 1, with five Newton–Schulz steps."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices  # so that x @ x.mT is the smaller square
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(5):
+        square = x @ x.mT
+        polynomial = torch.baddbmm(square, square, square, beta=-4.7750, alpha=2.0315)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
+    return x.mT if tall else x
+
+
+class Muon(Optimizer):
+    def __init__(
+        self, matrices: Iterable[Tensor], lr: float, weight_decay: float, momentum: float = 0.9
+    ) -> None:
+        super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            by_shape = defaultdict(list)  # matrices of one shape are worked on together
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    by_shape[weight.shape].append(weight)
+
+            for shape, weights in by_shape.items():
+                directions = torch.stack([self._nesterov(w, group["momentum"]) for w in weights])
+                size = 0.2 * math.sqrt(max(shape))
+                for weight, update in zip(weights, orthogonalize(directions), strict=True):
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
+                    weight.add_(update, alpha=-group["lr"] * size)
+
+    def _nesterov(self, weight: Tensor, momentum: float) -> Tensor:
+        assert weight.grad is not None
+        state = self.state[weight]
+        if not state:
+            state["average"] = torch.zeros_like(weight)
+        state["average"].lerp_(weight.grad, 1 - momentum)
+        return weight.grad.lerp(state["average"], momentum)
 
 
 def make_optimizers(model: nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
@@ -31,3 +132,21 @@ def make_optimizers(model: nn.Module, recipe: Recipe) -> list[torch.optim.Optimi
     if muon and blocks:
         optimizers.append(Muon(blocks, recipe.lr, recipe.weight_decay))
     return optimizers
+
+
+def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
+    """Up in a straight line, then down to `min_lr`. `step` counts from 1 to `steps`."""
+    length = recipe.decay_steps or steps
+    warmup = int(recipe.warmup * length if recipe.warmup < 1 else recipe.warmup)
+    if step <= warmup:
+        return recipe.lr * step / warmup
+    if recipe.schedule == "constant":
+        return recipe.lr
+    done = min(1.0, (step - 1 - warmup) / max(1, length - warmup))
+    left = 1 - done if recipe.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+    return recipe.min_lr + left * (recipe.lr - recipe.min_lr)
+
+
+def due(every: int, step: int, steps: int) -> bool:
+    """Every so many steps, and at the last. An `every` of 0 means never."""
+    return every > 0 and (step % every == 0 or step == steps)

@@ -6,20 +6,17 @@ from pathlib import Path
 from filelock import FileLock
 
 from companion.console import note, warn
-from companion.data.bins import Bins
-from companion.data.held_out import for_a_tokenizer
 from companion.data.pack import READER_VERSION, pack
-from companion.data.packed import INDEX, Packed
+from companion.data.packed import INDEX, Packed, for_a_tokenizer
 from companion.data.sources import Source
-from companion.data.split import is_a_copy, left_out, rows_for, shared
+from companion.data.split import Bins, is_a_copy, left_out, rows_for, shared
 from companion.errors import CompanionError
 from companion.files import cache_folder, digest, file_digest, read_json
 from companion.folders import new_folder
 from companion.hub import find_model, tokenizer_of_config
 from companion.model.folder import weight_files
 from companion.recipe import Recipe
-from companion.recipe.adapting import split_reward
-from companion.recipe.schema import DEFAULT_VOCAB_SIZE
+from companion.recipe.schema import DEFAULT_VOCAB_SIZE, split_reward
 from companion.run import RunFolder
 from companion.tokenizer import Tokenizer, load_tokenizer, save_tokenizer, train_tokenizer
 from companion.train.new_vocabulary import check_same_meaning
@@ -169,8 +166,7 @@ def tokenizer_for(recipe: Recipe, sources: dict[str, Source]) -> Tokenizer:
         file = find_model(recipe.init_from) / "generation_config.json"
         tokenizer._generation = read_json(file) if file.exists() else {}
     if recipe.trainer == "transformers":
-        from companion.train.hf.model import transformers_config
-        from companion.train.hf.own_rules import as_transformers_will_load
+        from companion.train.hf.model import as_transformers_will_load, transformers_config
 
         tokenizer = as_transformers_will_load(tokenizer, transformers_config(recipe, tokenizer))
     return tokenizer

@@ -1,26 +1,42 @@
-"""One rank of a run whose folder is prepared: build the parts, and run the loop."""
+"""One rank of a run whose folder is prepared: build the parts, and run the loop.
+
+From a recipe and its run folder to the parts that the loop is given.
+
+`env.json`: what really ran.
+"""
 
 import os
+import platform
 import re
 import time
 import traceback
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from companion.data.batches import Rows
 from companion.data.split import rows_for
-from companion.device import take_device
+from companion.device import describe, take_device
 from companion.errors import CompanionError, first_line
 from companion.files import read_json, write_json
+from companion.model import load_model, save_model
+from companion.model.adapter import restore_adapter, save_adapter
+from companion.model.folder import read_tensors
+from companion.model.lora import merged
 from companion.recipe import Recipe, load_recipe
 from companion.run import RunFolder
-from companion.tokenizer import load_tokenizer
-from companion.train.assembly import make_objective, make_recorder, model_at
+from companion.tokenizer import Tokenizer, load_tokenizer
 from companion.train.backends import make_backend
-from companion.train.environment import record_environment
 from companion.train.loop import train
+from companion.train.objectives import DPO, GRPO, BradleyTerry, NextToken, Objective
+from companion.train.objectives.reward_functions import load_reward
 from companion.train.prepare import packed_for
+from companion.train.recorder import Recorder
+from companion.train.starting_model import Model, adapt, load_saved, new_model
+from companion.train.tuned import tune
 
 LOST = (
     "It lost its connection to another rank, which the launcher's own output names. If nobody "
@@ -105,3 +121,81 @@ def _explain(error: Exception) -> str:
     if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
         return f"{message}\nRun the same command with compile=false."
     return message
+
+
+def model_at(step: int, run: RunFolder, recipe: Recipe, tokenizer: Tokenizer) -> tuple[Model, int]:
+    """The model as it was after a step, and its number of parameters without any adapters."""
+    if step and not recipe.lora.rank:
+        model = load_saved(run.checkpoint(step), recipe)
+    elif recipe.keeps_base:
+        model = load_saved(run.base, recipe)
+    else:
+        model = new_model(recipe, tokenizer)
+    parameters = sum(weight.numel() for weight in model.parameters())
+    adapt(model, recipe, run.read_status().get("token_rows", []))
+    if step and recipe.lora.rank:
+        checkpoint = run.checkpoint(step)
+        restore_adapter(model, checkpoint, read_tensors(checkpoint, torch.float32))
+    return model, parameters
+
+
+def make_objective(
+    model: Model,
+    tokenizer: Tokenizer,
+    rows: tuple[Rows, Rows | None, Rows | None],
+    run: RunFolder,
+    recipe: Recipe,
+    device: torch.device,
+) -> Objective:
+    parts = (model, tokenizer, rows[0], rows[1], recipe, rows[2])
+    frozen = None
+    if recipe.needs_reference and not recipe.lora.rank:
+        frozen = load_model(run.base, attention=recipe.model.attention)
+        tune(frozen, recipe, device)  # the two must round alike
+    if recipe.grpo.reward:
+        return GRPO(*parts, frozen=frozen, rewards=load_reward(recipe.grpo.reward, device))
+    if recipe.objective == "dpo":
+        return DPO(*parts, frozen=frozen)
+    return BradleyTerry(*parts) if recipe.objective == "reward" else NextToken(*parts)
+
+
+def make_recorder(run: RunFolder, recipe: Recipe, tokenizer: Tokenizer, rank: int) -> Recorder:
+    parts = (run, tokenizer, recipe.keep_checkpoints, rank)
+    if not recipe.lora.rank:
+        return Recorder(*parts)
+    return Recorder(
+        *parts,
+        write_model=lambda model, folder: save_model(merged(model), folder),
+        write_adapter=partial(save_adapter, base=base_name(run, recipe)),
+    )
+
+
+def base_name(run: RunFolder, recipe: Recipe) -> str | Path:
+    """What the adapter tells peft to load."""
+    return run.read_status().get("hub_base") or run.base
+
+
+def record_environment(
+    run: RunFolder,
+    devices: list[torch.device],
+    backend: str,
+    world_size: int,
+    dtype: torch.dtype,
+    parameters: int,
+    **more: Any,
+) -> None:
+    environment = {
+        "companion": version("build-a-llama"),
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "torch": torch.__version__,
+        "cuda": torch.version.cuda,
+        "rocm": torch.version.hip,
+        "devices": [describe(device) for device in devices],
+        "threads": torch.get_num_threads(),
+        "backend": backend,
+        "world_size": world_size,
+        "dtype": str(dtype).removeprefix("torch."),
+        "parameters": parameters,
+    }
+    write_json(run.env, environment | more)

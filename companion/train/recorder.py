@@ -9,9 +9,8 @@ from typing import Any, Protocol
 from safetensors import SafetensorError
 
 from companion.errors import TrainingFailed, first_line
-from companion.files import draft_of, flush_to_disk
+from companion.files import append_record, draft_of, flush_to_disk, read_records
 from companion.folders import new_folder, remove_folder
-from companion.jsonl import append_record, read_records
 from companion.model import save_model
 from companion.run import RunFolder
 from companion.tokenizer import Tokenizer, save_tokenizer

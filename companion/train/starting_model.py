@@ -13,12 +13,11 @@ from companion.errors import CompanionError
 from companion.hub import base_of, find_model, is_hub_name
 from companion.inference.loading import check_vocabulary
 from companion.model import Llama, LlamaConfig, load_model, save_model
-from companion.model.bnb import bitsandbytes
+from companion.model.bnb import bitsandbytes, quantize_blocks
 from companion.model.config import stretched
 from companion.model.folder import is_reward_model, load_config, load_reward_model, stored_dtype
-from companion.model.freezing import freeze_except
 from companion.model.lora import add_lora, merged
-from companion.model.nf4 import quantize_blocks
+from companion.model.parts import freeze_except
 from companion.model.reward import RewardModel
 from companion.model.token_rows import add_token_rows
 from companion.recipe import Recipe

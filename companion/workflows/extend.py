@@ -12,8 +12,7 @@ from companion.folders import output_folder, refuse_to_overwrite
 from companion.hub import base_of, find_model
 from companion.run import RunFolder
 from companion.tokenizer import Tokenizer, load_tokenizer, save_tokenizer
-from companion.tokenizer.comparing import old_pieces
-from companion.tokenizer.extend import extend_tokenizer
+from companion.tokenizer.extend import extend_tokenizer, old_pieces
 
 SAMPLE_CHARACTERS = 10_000_000
 REPORT_CHARACTERS = 1_000_000

@@ -16,7 +16,7 @@ from companion.data.sources import Reader, Source
 from companion.errors import CompanionError
 from companion.recipe import Recipe, load_recipe
 from companion.recipe.reading import EMBEDDED_CORPORA, as_overrides
-from companion.workflows.plan.planner import cure, make_job
+from companion.workflows.plan import cure, make_job
 from companion.workflows.plan.shape import count_parameters, planned_config
 
 # Each size is a built-in recipe, with changes.

@@ -13,9 +13,8 @@ import yaml
 from companion.console import warn
 from companion.data.sources import Source
 from companion.errors import CompanionError, first_line
-from companion.files import file_digest, read_json
+from companion.files import file_digest, read_json, read_records
 from companion.hub import is_hub_name
-from companion.jsonl import read_records
 from companion.model import Llama
 from companion.model.reward import RewardModel
 from companion.recipe import Recipe, load_recipe

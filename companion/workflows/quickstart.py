@@ -1,6 +1,10 @@
-"""From nothing to a model: tokenizer, pretraining, fine-tuning, evaluation and samples."""
+"""From nothing to a model: tokenizer, pretraining, fine-tuning, evaluation and samples.
+
+Ask a model about held-out stories, and mark its answers.
+"""
 
 import shutil
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -13,15 +17,48 @@ from companion.data.sources import Source
 from companion.data.split import train_and_val
 from companion.data.stories import story
 from companion.errors import CompanionError
+from companion.files import read_records
 from companion.folders import USUAL_FILES, new_folder
 from companion.inference import Sampling, generate, generate_batch, load
-from companion.jsonl import read_records
 from companion.launch.foreground import train_in_foreground
+from companion.model import Llama
 from companion.recipe import load_recipe
 from companion.recipe.reading import as_overrides
 from companion.run import RunFolder
+from companion.tokenizer import Tokenizer
 from companion.train.prepare import open_sources, tokenizer_for
-from companion.workflows.story_questions import answer_rates
+
+BATCH = 50
+
+
+def answer_rates(model: Llama, tokenizer: Tokenizer, stories: int = 200) -> dict[str, float]:
+    """`accuracy` is the model's rate. `blind_guess` is the rate of ignoring the story.
+
+    The blind guess gives each wording of a question its commonest answer in the training stories.
+    """
+    asked = [(s, q) for s in (story(i, "test") for i in range(stories)) for q in s.questions]
+    right = 0
+    for start in range(0, len(asked), BATCH):
+        batch = asked[start : start + BATCH]
+        prompts = [s.conversation(q)[:1] for s, q in batch]
+        replies = generate_batch(
+            model, tokenizer, prompts, Sampling(temperature=0, max_new_tokens=12)
+        )
+        right += sum(q.is_correct(reply.text) for (_, q), reply in zip(batch, replies, strict=True))
+
+    guess = _commonest_answers()
+    guessed = sum(guess.get(question.text) == question.gold for _, question in asked)
+    total = len(asked)
+    return {"questions": total, "accuracy": right / total, "blind_guess": guessed / total}
+
+
+def _commonest_answers() -> dict[str, str]:
+    answers: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for index in range(5000):
+        for question in story(index, "train").questions:
+            answers[question.text][question.gold] += 1
+    return {text: counts.most_common(1)[0][0] for text, counts in answers.items()}
+
 
 RECORDS_TO_LOOK_AT = 10_000
 CLEARLY_WORSE = 1.02  # a held-out loss so many times its lowest has turned up

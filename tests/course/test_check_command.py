@@ -5,7 +5,7 @@ import pytest
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
-from companion.cli.check import check
+from companion.cli.lessons import check
 from companion.course.checking import RESULT_KEY
 from companion.errors import CompanionError
 

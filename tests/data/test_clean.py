@@ -14,8 +14,9 @@ from functools import partial
 import pytest
 from filelock import FileLock
 
-from companion.cli.cleaning import clean as command
-from companion.data.cleaning import reading, workers
+from companion.cli.data import clean as command
+from companion.data.cleaning import examine as reading
+from companion.data.cleaning import examine as workers
 from companion.data.cleaning.settings import Settings
 from companion.data.records import canonical
 from companion.data.sources import Reader, Source

@@ -9,13 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from companion.data.cleaning import arabic
+from companion.data.cleaning import letters as arabic
+from companion.data.cleaning.duplicates import similarities, sketches
 from companion.data.cleaning.examine import examine
-from companion.data.cleaning.letters import census, fold, maths_in, shingles
+from companion.data.cleaning.letters import census, fold, maths_in, repair, shingles
 from companion.data.cleaning.readability import flesch, osman, readability
-from companion.data.cleaning.repair import repair
 from companion.data.cleaning.settings import Settings
-from companion.data.cleaning.sketch import similarities, sketches
 from companion.data.records import Preference, Text
 from tests.helpers import exchange, story_texts
 

@@ -15,7 +15,8 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from companion.data import containers, decoding, json_rows
+from companion.data import containers, json_rows
+from companion.data import containers as decoding
 from companion.data.records import canonical
 from companion.data.sources import Reader, Source
 from companion.errors import CompanionError
@@ -130,7 +131,7 @@ def test_any_text_survives_wherever_blocks_end(tmp_path_factory, pairs, indent, 
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(containers, "BLOCK", block + 7)
-        patch.setattr(decoding, "BLOCK", block)
+        patch.setattr(decoding, "CHARACTERS_AT_ONCE", block)
         for name, text in forms.items():
             (folder / name).write_bytes(text.encode())
             assert records(folder / name) == [{"messages": exchange(*pair)} for pair in pairs]

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from companion.data import pack as packing
-from companion.data import tokenizing
+from companion.data import pack as tokenizing
 from companion.data.batches import IGNORE, Windows, shuffled_rows
-from companion.data.documents import PIECE
 from companion.data.pack import pack
 from companion.data.packed import Packed
+from companion.data.records import PIECE
 from companion.data.sources import Source
 from companion.data.split import held_apart
 from companion.errors import CompanionError

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from companion.data import documents
+from companion.data import records as documents
 from companion.data.records import Text
 from companion.data.sources import Reader, Source
 from companion.errors import CompanionError

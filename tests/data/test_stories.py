@@ -4,9 +4,8 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from companion.data.stories import SPLITS, VERSION, Story, story, words
-from companion.data.stories.questions import EASY
-from companion.data.stories.templates import expand, plots_about
+from companion.data import stories as words
+from companion.data.stories import EASY, SPLITS, VERSION, Story, expand, plots_about, story
 
 PLOTS = [plot for group in words.THINGS_BY_GROUP for plot in plots_about(group)]
 CANDIDATES = [word.lower() for kind in EASY.values() for word in kind.choices] + [*words.SNACKS]

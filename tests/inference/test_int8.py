@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from companion.errors import CompanionError
 from companion.inference import load
-from companion.inference.decoder import Decoder
+from companion.inference.generate import Decoder
 from companion.model import int8, load_model, save_model
 from companion.model.int8 import TILE, Int8Linear, by_unpacking, multiplier, quantize, unpack
 from companion.tokenizer import save_tokenizer

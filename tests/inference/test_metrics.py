@@ -10,8 +10,8 @@ from lm_eval.tasks.mlqa import utils as mlqa  # SQuAD's scorer, extended to othe
 from rouge_score.rouge_scorer import RougeScorer
 from scipy import stats
 
-from companion.inference import metrics
-from companion.inference.intervals import with_interval
+from companion.inference import answers as metrics
+from companion.inference.examination import with_interval
 
 WORDS = ["The", "a", "cat", "Cat,", "sat", "on", "it's", "3.5", "well-fed", "(an)", "\n"]
 sentences = st.lists(st.sampled_from(WORDS), max_size=9).map(" ".join)

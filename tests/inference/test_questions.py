@@ -13,9 +13,9 @@ from companion.inference import (
     evaluate_answers,
     evaluate_choices,
     generate,
-    likelihood,
     load,
 )
+from companion.inference import choices as likelihood
 from companion.model import save_model
 from companion.tokenizer import save_tokenizer
 from tests.helpers import exchange, random_llama, story_texts, write_jsonl

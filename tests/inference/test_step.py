@@ -12,7 +12,7 @@ from torch import nn
 
 from companion.errors import CompanionError
 from companion.inference import Sampling, generate, load, products, stock
-from companion.inference.decoder import Decoder
+from companion.inference.generate import Decoder
 from companion.inference.step import Step
 from companion.model import KVCache, llama, load_model, save_model
 from companion.model.kv_cache import PreallocatedCache

@@ -8,9 +8,8 @@ import pytest
 
 from companion import Run
 from companion.course.book.kernel import own_kernel
-from companion.jsonl import append_record, drop_records_after, read_records
-from companion.launch.curves import loss_curves
-from companion.launch.terminal import describe_step
+from companion.files import append_record, drop_records_after, read_records
+from companion.launch.progress import describe_step, loss_curves
 from tests.helpers import SMALL, running, train, train_arguments
 
 

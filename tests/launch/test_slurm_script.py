@@ -16,9 +16,8 @@ from companion import CompanionError, Run
 from companion.errors import TrainingFailed
 from companion.files import write_json
 from companion.launch.slurm import Job, write_script
-from companion.launch.slurm.quoting import for_bash, for_torchrun
-from companion.run import RunFolder
-from companion.slurm_job import SlurmJob
+from companion.launch.slurm.job import for_bash, for_torchrun
+from companion.run import RunFolder, SlurmJob
 from tests.helpers import SMALL, train
 
 needs_bash = pytest.mark.skipif(

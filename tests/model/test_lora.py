@@ -12,9 +12,9 @@ from companion import CompanionError
 from companion.inference import load
 from companion.model import load_model, save_model
 from companion.model.adapter import save_adapter
-from companion.model.freezing import freeze_except
+from companion.model.bnb import NF4Linear, quantize_blocks
 from companion.model.lora import adapters, adapters_off, add_lora, merged
-from companion.model.nf4 import NF4Linear, quantize_blocks
+from companion.model.parts import freeze_except
 from tests.helpers import assert_close, random_llama
 
 TOKENS = torch.randint(0, 90, (3, 17), generator=torch.Generator().manual_seed(0))

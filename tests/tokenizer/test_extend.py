@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 from companion.errors import CompanionError
 from companion.tokenizer import Tokenizer, load_tokenizer, save_tokenizer, train_tokenizer
-from companion.tokenizer.comparing import changed_ids, old_pieces
-from companion.tokenizer.extend import extend_tokenizer
+from companion.tokenizer.extend import changed_ids, extend_tokenizer, old_pieces
 from tests.helpers import exchange, story_texts
 from tests.tokenizer.languages import ARABIC, GREEK, RUSSIAN, babble
 

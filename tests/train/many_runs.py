@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from companion.cli import main
-from companion.startup import clean_exit
+from companion.processes import clean_exit
 from companion.train.backends.ddp import Group, leave_group
 from companion.train.deepspeed_config import import_deepspeed
 

@@ -14,8 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from companion import CompanionError
 from companion.data.batches import collate
-from companion.data.bins import Bins, best_fit
-from companion.data.split import rows_for
+from companion.data.split import Bins, best_fit, rows_for
 from companion.inference import Sampling, generate, load
 from companion.model import load_model
 from companion.model.reward import RewardModel

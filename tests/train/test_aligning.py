@@ -11,15 +11,14 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from companion import CompanionError
-from companion.data.stories import story
-from companion.data.stories.questions import EASY, NEW_WORDINGS, agrees_with
+from companion.data.stories import EASY, NEW_WORDINGS, agrees_with, story
+from companion.files import read_records
 from companion.inference import Sampling, generate, load
-from companion.inference.rewarding import score_replies
-from companion.jsonl import read_records
-from companion.launch.slurm.containers import paths_in
+from companion.launch.slurm.script import paths_in
 from companion.model.folder import load_reward_model
 from companion.recipe import load_recipe
 from companion.run import RunFolder
+from companion.train.objectives.reward_functions import score_replies
 from tests.helpers import (
     assert_close,
     exchange,

@@ -3,8 +3,7 @@ import torch
 import transformers
 
 from companion.recipe import load_recipe
-from companion.train.muon import Muon, orthogonalize
-from companion.train.schedule import learning_rate
+from companion.train.optimizers import Muon, learning_rate, orthogonalize
 
 
 @pytest.mark.parametrize("shape", [(24, 64), (64, 24)])

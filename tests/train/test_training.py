@@ -16,9 +16,9 @@ from companion.data.sources import Source
 from companion.data.split import train_and_val
 from companion.device import pick_devices
 from companion.errors import CompanionError, TrainingFailed
+from companion.files import read_records
 from companion.hub import find_model
 from companion.inference import Sampling, generate, load
-from companion.jsonl import read_records
 from companion.model import Llama, LlamaConfig, save_model
 from companion.recipe import load_recipe
 from companion.run import RunFolder

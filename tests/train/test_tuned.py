@@ -16,13 +16,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from companion.data.batches import IGNORE, collate
 from companion.device import autocast, pick_devices
 from companion.errors import CompanionError
-from companion.model.freezing import freeze_except
 from companion.model.llama import Block
+from companion.model.parts import freeze_except
 from companion.recipe import load_recipe
-from companion.train.adamw import AdamW
 from companion.train.backends import Single
+from companion.train.loop import prefetched
 from companion.train.objectives import NextToken
-from companion.train.prefetch import prefetched
+from companion.train.optimizers import AdamW
 from companion.train.tuned import block_for, compiling, head, tune
 from companion.train.tuned.blocks import FusedBlock, LeanBlock
 from companion.train.tuned.head import ChunkedHead

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from companion.data.batches import IGNORE, collate
+from companion.processes import clean_exit
 from companion.recipe import load_recipe
-from companion.startup import clean_exit
 from companion.train.backends import make_backend
 from companion.train.objectives import NextToken
 from tests.helpers import random_llama

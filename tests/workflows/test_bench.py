@@ -10,17 +10,18 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from companion import device as devices
-from companion.cli.bench import as_markdown
+from companion.cli.planning import as_markdown
 from companion.errors import CompanionError, TrainingFailed
 from companion.launch.torchrun import local_environment
 from companion.recipe import load_recipe
 from companion.recipe.reading import recipe_as_yaml
-from companion.workflows.bench import choosing, meters, report
-from companion.workflows.bench.hardware import published_rate
-from companion.workflows.bench.processes import time_ranks
-from companion.workflows.bench.steps import Steps
+from companion.workflows import bench as choosing
+from companion.workflows import bench as report
+from companion.workflows import stopwatch as meters
+from companion.workflows.bench import published_rate, time_ranks
 from companion.workflows.plan.machine import Machine
 from companion.workflows.plan.memory import MARGIN, memory
+from companion.workflows.stopwatch import Steps
 from tests.helpers import SMALL, wait_until
 
 CPU = torch.device("cpu")
@@ -176,7 +177,7 @@ def test_a_killed_process_is_named_and_the_other_is_ended():
 
 def test_a_peak_outlasts_its_tensor_and_is_not_inherited():
     program = (
-        "import torch; from companion.workflows.bench.meters import peak_memory as peak\n"
+        "import torch; from companion.workflows.stopwatch import peak_memory as peak\n"
         "cpu = torch.device('cpu'); print(peak(cpu)); torch.ones(50_000_000); print(peak(cpu))"
     )
     torch.ones(150_000_000)  # this process's peak is now above any that the child reaches

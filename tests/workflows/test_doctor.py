@@ -17,10 +17,9 @@ import pytest
 import torch
 
 from companion.device import pick_devices
-from companion.workflows.doctor import surroundings
+from companion.workflows import doctor as surroundings
 from companion.workflows.doctor.devices import judge_all_reduce
-from companion.workflows.doctor.finding import Finding
-from companion.workflows.doctor.machine import Machine
+from companion.workflows.doctor.machine import Finding, Machine
 from companion.workflows.doctor.probing import probe
 from tests.helpers import COMPANION, has_ended, running, wait_until
 

@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from companion.course.book.bootstrap import torch_build
-from companion.workflows.doctor import builds, drivers
+from companion.workflows.doctor import drivers
+from companion.workflows.doctor import drivers as builds
 from companion.workflows.doctor.devices import judge_numbers
 from companion.workflows.doctor.drivers import judge_build
 from companion.workflows.doctor.machine import Machine, read_machine

@@ -9,7 +9,7 @@ from companion.recipe import load_recipe
 from companion.recipe.reading import recipe_as_yaml
 from companion.run import RunFolder
 from companion.workflows.health import health
-from companion.workflows.health.baselines import frequency_loss, pair_gain
+from companion.workflows.health.history import frequency_loss, pair_gain
 from tests.helpers import write_jsonl
 
 

@@ -21,10 +21,9 @@ from companion.recipe import load_recipe
 from companion.train.optimizers import make_optimizers
 from companion.train.starting_model import adapt
 from companion.train.tuned import tune
-from companion.workflows.plan import GPUS, as_text, machine, plan, timing
-from companion.workflows.plan.activations import block_activations
-from companion.workflows.plan.gpus import find_gpu
-from companion.workflows.plan.planner import make_job
+from companion.workflows.plan import GPUS, as_text, machine, make_job, plan, timing
+from companion.workflows.plan.machine import find_gpu
+from companion.workflows.plan.memory import block_activations
 from companion.workflows.plan.shape import count_parameters, flops_per_token
 from tests.helpers import COMPANION, SMALL, steps_taken, train
 

@@ -15,8 +15,7 @@ from companion.recipe import load_recipe
 from companion.tokenizer import save_tokenizer
 from companion.train.starting_model import adapt
 from companion.workflows.extend import extend
-from companion.workflows.plan import as_text, plan
-from companion.workflows.plan.planner import make_job
+from companion.workflows.plan import as_text, make_job, plan
 from companion.workflows.plan.timing import share_of_work
 from tests.helpers import SMALL, exchange, steps_taken, story_texts, train, write_jsonl
 

@@ -7,7 +7,7 @@ from companion.course.book.checks import LESSONS_CACHE
 from companion.hub import find_model
 from companion.inference import load
 from companion.workflows.course_model import course_model
-from companion.workflows.story_questions import answer_rates
+from companion.workflows.quickstart import answer_rates
 from tests.helpers import assert_close, weights
 
 BRIEF = ["steps=4", "batch_size=2", "eval_every=4", "seq_len=64"]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from companion.course.axes import Axes
 from companion.course.exercise import Case, Exercise, Slips
-from companion.inference import intervals
+from companion.inference import examination
 
 
 def _texts() -> Iterator[Case]:
@@ -101,7 +101,7 @@ def _flawed_wilson(slips: Slips, right: int, n: int) -> tuple[float, float]:
 
 wilson = Exercise(
     title="Wilson's interval",
-    reference=lambda right, n: intervals.wilson(right / n, n),
+    reference=lambda right, n: examination.wilson(right / n, n),
     cases=_scores,
     flawed=_flawed_wilson,
     mistakes={

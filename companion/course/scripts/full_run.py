@@ -18,9 +18,8 @@ from filelock import FileLock, Timeout
 
 from companion.errors import CompanionError, TrainingFailed
 from companion.files import read_json, write_json
-from companion.launch.processes import apart, is_alive, start_detached
+from companion.processes import STOP_SIGNALS, apart, is_alive, start_detached
 from companion.run import RunFolder
-from companion.train.lifeline import STOP_SIGNALS
 
 STOPPED = 130  # the exit status of a command that was asked to stop
 

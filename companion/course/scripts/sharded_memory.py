@@ -24,8 +24,8 @@ from companion.course.scripts.unsharded import join
 from companion.data.batches import Row
 from companion.data.stories import story
 from companion.model import Llama, LlamaConfig
+from companion.processes import clean_exit
 from companion.recipe import load_recipe
-from companion.startup import clean_exit
 from companion.train.backends import Single, make_backend
 from companion.train.backends.ddp import leave_group
 from companion.train.objectives import NextToken

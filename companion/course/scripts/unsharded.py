@@ -18,7 +18,7 @@ from companion.data.batches import IGNORE
 from companion.device import pick_devices
 from companion.errors import CompanionError
 from companion.model import Llama, LlamaConfig
-from companion.startup import clean_exit
+from companion.processes import clean_exit
 from companion.train.backends.ddp import leave_group
 
 ROWS, TOKENS = 8, 24

@@ -1,12 +1,15 @@
 """Clean a source into one JSONL file, which appears whole or not at all.
 
 The rejects and the report go into a hidden folder beside it, where no reader takes them for data.
+
+Count what each step did, and keep its first few examples.
 """
 
 import json
 import os
 import shutil
 import sqlite3
+from collections import Counter
 from contextlib import closing
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -17,17 +20,70 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from companion.console import note, progress
-from companion.data.cleaning.examine import Verdict
-from companion.data.cleaning.index import Index
-from companion.data.cleaning.reading import Document, documents
-from companion.data.cleaning.report import Report
-from companion.data.cleaning.settings import CHAT_SIMILARITY, TEXT_SIMILARITY, Settings
-from companion.data.cleaning.workers import cores, examined
+from companion.data.cleaning.duplicates import Index
+from companion.data.cleaning.examine import EXCERPT, Document, Verdict, cores, documents, examined
+from companion.data.cleaning.settings import CHANGES, CHAT_SIMILARITY, TEXT_SIMILARITY, Settings
 from companion.data.local import LocalFile
-from companion.data.records import Text, canonical
+from companion.data.records import Text, as_text, canonical
 from companion.data.sources import Source
 from companion.errors import CompanionError, require
 from companion.files import digest, file_digest, flush_to_disk, read_json, write_json
+
+EXAMPLES = 3
+QUANTILES = {"p10": 0.1, "median": 0.5, "p90": 0.9}
+
+
+class Report:
+    def __init__(self, steps: list[str]) -> None:
+        self.read, self.kept, self.characters_read, self.characters_removed = 0, 0, 0, 0
+        self.counts = dict.fromkeys(steps, 0)
+        self.examples: dict[str, list[dict[str, Any]]] = {step: [] for step in steps}
+        self.scores: dict[str, Counter[int]] = {}  # by formula, rounded so that they stay few
+
+    def add(self, document: Document, verdict: Verdict, removal: dict[str, Any] | None) -> None:
+        text = as_text(document.record).text
+        self.read += 1
+        self.characters_read += len(text)
+        for step, (before, after) in verdict.changes.items():
+            self._count(step, document, {"before": before, "after": after})
+        if removal:
+            self.characters_removed += len(text)
+            example = {"reason": removal["reason"], "text": text[:EXCERPT]}
+            self._count(removal["step"], document, example)
+            return
+        self.kept += 1
+        if score := verdict.score:
+            self.scores.setdefault(score.formula, Counter())[round(score.value)] += 1
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "read": self.read,
+            "kept": self.kept,
+            "characters_read": self.characters_read,
+            "characters_removed": self.characters_removed,
+            "changed": {step: n for step, n in self.counts.items() if step in CHANGES},
+            "removed": {step: n for step, n in self.counts.items() if step not in CHANGES},
+            "examples": self.examples,
+            "readability": {formula: _spread(seen) for formula, seen in self.scores.items()},
+        }
+
+    def _count(self, step: str, document: Document, example: dict[str, str]) -> None:
+        self.counts[step] += 1
+        if len(self.examples[step]) < EXAMPLES:
+            self.examples[step].append(
+                {"source": document.source, "number": document.number, **example}
+            )
+
+
+def _spread(scores: Counter[int]) -> dict[str, int]:
+    spread, below = {"records": scores.total()}, 0
+    for score in sorted(scores):
+        below += scores[score]
+        for name, share in QUANTILES.items():
+            if below >= share * spread["records"]:
+                spread.setdefault(name, score)
+    return spread
+
 
 FORMAT_VERSION = 1
 DATA, REJECTS, REPORT = "data.jsonl", "rejects.jsonl", "report.json"

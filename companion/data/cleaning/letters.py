@@ -1,15 +1,52 @@
-"""Count and compare text by its characters. Words will not do: many scripts have no spaces."""
+"""Count and compare text by its characters. Words will not do: many scripts have no spaces.
+
+Three ways to make Arabic more uniform. Each loses something, and leaves other scripts alone.
+
+Undo mojibake: UTF-8 that was once read in another encoding. Good text is left as it is.
+"""
 
 import re
 import unicodedata
 from collections import Counter
-from functools import cache
+from contextlib import suppress
+from functools import cache, lru_cache
 
 import numpy as np
 
-from companion.data.cleaning import arabic
-from companion.errors import CompanionError, did_you_mean
-from companion.tokenizer.scripts import LANGUAGES
+from companion.errors import CompanionError, did_you_mean, require
+from companion.tokenizer.more_merges import LANGUAGES
+
+# The shapes that a letter takes inside a word. PDFs often store these, and not the letters.
+SHAPES = re.compile("[\ufb50-\ufdff\ufe70-\ufefc]+")
+# Every alef becomes bare, alef maqsura becomes ya, ta marbuta becomes ha, and tatweel goes.
+SPELLINGS = str.maketrans("أإآٱىة", "اااايه", "\u0640")
+# Short vowels, tanween, shadda, sukun, the dagger alef and Quranic marks. Hamza is a letter.
+MARKS = "\u0610-\u061a\u064b-\u0652\u0656-\u065f\u0670\u06d6-\u06dc\u06df-\u06e4\u06e7\u06e8"
+MARKS += "\u06ea-\u06ed"
+DIACRITICS = re.compile(f"[{MARKS}]")
+WORD = re.compile(f"[\u0621-\u0655\u0671-\u06d3{MARKS}]+")
+HAMZA_APART = re.compile(f"[اوي][{MARKS}]*[\u0653-\u0655]")
+
+
+def normalize(text: str) -> str:
+    for pattern in (SHAPES, HAMZA_APART):
+        text = pattern.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
+    return text.translate(SPELLINGS)
+
+
+def remove_diacritics(text: str) -> str:
+    return DIACRITICS.sub("", text)
+
+
+def stem(text: str) -> str:
+    return WORD.sub(lambda word: _stem(word[0]), text)
+
+
+@lru_cache(2**16)
+def _stem(word: str) -> str:
+    snowball = require("snowballstemmer", "clean", "Stemming")
+    return snowball.stemmer("arabic").stemWord(word)
+
 
 DIGIT, SYMBOL, BROKEN = "(digit)", "(symbol)", "(broken)"  # kinds that are not scripts
 SAME_SCRIPT = {"cjk": "han", "ideographic": "han", "katakana-hiragana": "katakana"}
@@ -72,7 +109,7 @@ class _Folding(dict[int, str]):
     """A table for `str.translate`, which fills itself."""
 
     def __missing__(self, code: int) -> str:
-        plain = arabic.remove_diacritics(arabic.normalize(chr(code)))
+        plain = remove_diacritics(normalize(chr(code)))
         kept = (c for c in plain if kind_of(c) not in (None, SYMBOL, BROKEN))
         self[code] = "".join(c * weight_of(c) for c in kept)
         return self[code]
@@ -105,3 +142,28 @@ def shingles(text: str, size: int) -> np.ndarray:
 def distinct(hashes: np.ndarray) -> np.ndarray:
     ordered = np.sort(hashes)  # several times as fast as np.unique
     return ordered[np.concatenate([[True], ordered[1:] != ordered[:-1]])]
+
+
+# The last byte of ” means nothing in Windows-1252, so it is often lost, and ftfy then gives up.
+LAST_BYTES = bytes(range(0x80, 0xC0))
+ENDINGS = LAST_BYTES.decode("cp1252", "ignore") + LAST_BYTES.decode("latin-1")
+CUT_QUOTE = re.compile(f"â€(?![{ENDINGS}])\ufffd?")
+# ftfy does not know Windows' Arabic encoding, in which every letter becomes ط or ظ and a sign.
+ARABIC_PAIRS = re.compile(f"(?:[طظ][{LAST_BYTES.decode('cp1256')}]){{3}}")
+
+
+def repair(text: str) -> str:
+    """Line by line, since a text may be pasted together from good parts and bad."""
+    if text.isascii():
+        return text
+    # `fix_text` would also straighten quotes and narrow Chinese punctuation.
+    fix_encoding = require("ftfy", "clean", "Cleaning").fix_encoding
+    lines = CUT_QUOTE.sub("â€\x9d", text).split("\n")
+    return "\n".join(line if line.isascii() else fix_encoding(_arabic(line)) for line in lines)
+
+
+def _arabic(line: str) -> str:
+    if ARABIC_PAIRS.search(line):
+        with suppress(UnicodeError):
+            return line.encode("cp1256").decode("utf-8")
+    return line

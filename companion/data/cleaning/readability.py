@@ -5,7 +5,7 @@ from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
-from companion.data.cleaning import arabic
+from companion.data.cleaning import letters as arabic
 from companion.data.cleaning.letters import letters_in
 
 SENTENCE_END = re.compile(r"[.!?؟]+[\"'”’»)\]]*(?:\s|\Z)|\n\s*\n")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from companion.device import autocast, pick_dtype
-from companion.inference.decoder import evaluating
+from companion.inference.generate import evaluating
 from companion.recipe import Recipe
 from companion.train.backends.state import read_state, write_whole
 from companion.train.objectives import Objective

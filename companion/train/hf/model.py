@@ -1,20 +1,35 @@
-"""Which model a recipe asks Transformers for, and whether it can be trained."""
+"""Which model a recipe asks Transformers for, and whether it can be trained.
+
+The two settings that rest on how an architecture reads positions: packing and RoPE scaling.
+
+For some architectures, Qwen2 among them, `AutoTokenizer` splits text by that family's own rules,
+whatever the folder says. So a run has to train with those rules, or its model would load with
+other ids than it learned.
+"""
 
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from companion.console import note
 from companion.errors import CompanionError, first_line, require
 from companion.files import read_json
 from companion.hub import find_config, find_model, tokenizer_of_config
 from companion.inference.loading import check_vocabulary
 from companion.model.adapter import vocabulary_size
-from companion.model.config import TRANSFORMERS_NAMES, to_transformers
+from companion.model.config import (
+    TRANSFORMERS_NAMES,
+    LlamaConfig,
+    from_transformers,
+    stretched,
+    to_transformers,
+)
 from companion.recipe import Recipe
-from companion.tokenizer import Tokenizer
-from companion.train.hf.positions import check_packing, rope_kind, stretch
+from companion.tokenizer import Tokenizer, save_tokenizer
+from companion.tokenizer.sentencepiece import PROBE
 from companion.train.hf.refusals import check_settings, check_start
 from companion.train.starting_model import model_config
 
@@ -170,4 +185,83 @@ def _no_such_setting(key: str, config: Any) -> CompanionError:
     return CompanionError(
         f"model.{key} does not apply to a {config.model_type} model. Leave it out, or edit a copy "
         "of that model's config.json."
+    )
+
+
+# They have one RoPE for all their blocks, set as a Llama's is.
+CAN_STRETCH = ("llama", "mistral", "mixtral", "qwen2", "qwen3")
+# They start a new text wherever `position_ids` starts again. Others take no notice, and would let
+# a conversation read the one before it.
+CAN_PACK = (*CAN_STRETCH, "gemma2", "gemma3_text", "gpt2", "phi3")
+BY_LENGTH = ("dynamic", "longrope")  # Transformers sets these by the longest text in a batch
+
+
+def rope_kind(config: Any) -> str:
+    return (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
+
+
+def stretch(config: Any, recipe: Recipe) -> None:
+    """Scale RoPE in place, just as for our Llama, if the recipe asks for that."""
+    if not (kind := recipe.model.rope_scaling):
+        return
+    if config.model_type not in CAN_STRETCH:
+        raise CompanionError(
+            f"model.rope_scaling does not apply to a {config.model_type} model, but only to "
+            f"{', '.join(CAN_STRETCH)}. Leave it out, or edit a copy of that model's config.json."
+        )
+    keys = ("rope_parameters", "max_position_embeddings", "max_seq_len")
+    any_llama = to_transformers(LlamaConfig(vocab_size=1, dim=2, n_layers=1, n_heads=1))
+    short = from_transformers(any_llama | {key: getattr(config, key, None) for key in keys})
+    long = to_transformers(stretched(short, kind, recipe.model.rope_factor, recipe.seq_len))
+    config.rope_parameters = {"rope_theta": long["rope_theta"], **long["rope_scaling"]}
+    config.max_position_embeddings = long["max_position_embeddings"]
+    if "max_seq_len" in long or hasattr(config, "max_seq_len"):
+        config.max_seq_len = long.get("max_seq_len")
+
+
+def check_packing(config: Any) -> None:
+    if config.model_type not in CAN_PACK:
+        raise CompanionError(
+            f"data.packing is not known to keep conversations apart in a {config.model_type} "
+            f"model, but only in {', '.join(CAN_PACK)}. Use data.packing=false."
+        )
+    if (kind := rope_kind(config)) in BY_LENGTH:
+        raise CompanionError(
+            f"With {kind} RoPE, Transformers lets the longest conversation in a packed row change "
+            "the others. Use data.packing=false."
+        )
+
+
+TEXTS = [PROBE, "It's 2024.\n\nShe SAID:  'I'LL go.'\r\n(cafe\u0301)  "]
+
+
+def as_transformers_will_load(tokenizer: Tokenizer, config: Any) -> Tokenizer:
+    from transformers import AutoTokenizer
+    from transformers.models.auto import tokenization_auto
+
+    forced = getattr(tokenization_auto, "MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS", ())
+    if config.model_type not in forced:
+        return tokenizer
+    with tempfile.TemporaryDirectory() as folder:
+        save_tokenizer(tokenizer, folder)
+        try:
+            loaded = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+            definition = loaded.backend_tokenizer.to_str()
+        except Exception as error:  # `tokenizers` raises nothing more specific
+            raise _does_not_fit(config, first_line(error)) from error
+
+    theirs = Tokenizer(definition, tokenizer._settings, tokenizer._more_stop_ids)
+    theirs._generation = tokenizer._generation
+    if theirs.encode_batch(TEXTS) == tokenizer.encode_batch(TEXTS):
+        return tokenizer
+    if theirs.decode(theirs.encode(PROBE)) != PROBE or theirs.vocab_size != tokenizer.vocab_size:
+        raise _does_not_fit(config, "text would not come back as it was")
+    note(f"The tokenizer will split text by {config.model_type}'s rules, as AutoTokenizer does.")
+    return theirs
+
+
+def _does_not_fit(config: Any, why: str) -> CompanionError:
+    return CompanionError(
+        f"Transformers loads every {config.model_type} model's tokenizer by that family's rules, "
+        f"and this one does not fit them ({why}). Use the model's own, or tokenizer_kind=bpe."
     )

@@ -13,7 +13,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, Gene
 from companion.errors import CompanionError, first_line
 from companion.files import read_json
 from companion.hub import base_of, find_model
-from companion.model.freezing import freeze_except
+from companion.model.parts import freeze_except
 from companion.recipe import Recipe
 from companion.train.hf.adapters import merged_with, with_adapters
 from companion.train.hf.model import parse_config

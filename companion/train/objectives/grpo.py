@@ -1,23 +1,29 @@
-"""GRPO: write several replies to a prompt, and make those that beat the others likelier."""
+"""GRPO: write several replies to a prompt, and make those that beat the others likelier.
 
+A group of replies to each of several prompts, all written in one batch.
+"""
+
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from companion.data.batches import IGNORE, Batch, Prompt, collate
 from companion.device import autocast, pick_dtype
-from companion.inference.generate import as_text
+from companion.inference.generate import Decoder, as_text, evaluating, write_rows
+from companion.inference.sampling import keep_top_k
 from companion.model import Llama
+from companion.recipe import Recipe
+from companion.tokenizer import Tokenizer
 from companion.train.objectives.next_token import log_probabilities
 from companion.train.objectives.objective import Objective
 from companion.train.objectives.reference import Reference
 from companion.train.objectives.reward_functions import Rewards
-from companion.train.objectives.rollouts import write_replies
 from companion.train.tuned.compiling import uncompiled
 
 
@@ -112,3 +118,37 @@ class GRPO(Objective):
         rewards = torch.tensor(self.rewards(prompts, texts), dtype=torch.float64)
         self.measure(reward=rewards, length=torch.tensor([len(reply) for reply in replies]))
         return rewards
+
+
+def write_replies(
+    model: Llama,
+    tokenizer: Tokenizer,
+    prompts: Sequence[Prompt],
+    recipe: Recipe,
+    greedy: bool = False,
+) -> list[list[int]]:
+    """Each prompt's `group_size` replies in turn, with their stop tokens. `greedy` writes one."""
+    settings = recipe.grpo
+    group = range(1 if greedy else settings.group_size)
+    # Each reply has dice of its own, so it does not matter which batch or rank writes it.
+    dice = [random.Random(f"{recipe.seed} {p.place} {i}") for p in prompts for i in group]
+    room = [recipe.seq_len + 1 - len(prompt.ids) for prompt in prompts for _ in group]
+    room = [min(tokens, settings.max_new_tokens) for tokens in room]
+
+    def pick(logits: Float[Tensor, "B V"], rows: list[int]) -> Int[Tensor, " B"]:
+        if greedy:
+            return logits.argmax(dim=-1)
+        if settings.top_k:
+            logits = keep_top_k(logits, settings.top_k)
+        so_far = (logits / settings.temperature).softmax(dim=-1).cumsum(dim=-1)
+        throws = torch.tensor([[dice[row].random()] for row in rows], device=logits.device)
+        return torch.searchsorted(so_far, (throws * so_far[:, -1:]).clamp(min=1e-30))[:, 0]
+
+    replies: list[list[int]] = [[] for _ in dice]
+    with evaluating(model):
+        # A prompt is read once, and then its keys and values are copied for the whole group.
+        decoder = Decoder(model, [prompt.ids for prompt in prompts], tokenizer.vocab_size)
+        decoder.select(torch.arange(len(prompts)).repeat_interleave(len(group)))
+        for row, token in write_rows(decoder, pick, room, tokenizer.stop_ids):
+            replies[row].append(token)
+    return replies

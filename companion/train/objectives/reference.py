@@ -5,7 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from companion.data.batches import Batch
-from companion.inference.decoder import evaluating
+from companion.inference.generate import evaluating
 from companion.model import Llama
 from companion.model.lora import adapters_off
 from companion.train.objectives.next_token import log_probabilities

@@ -1,4 +1,7 @@
-"""What `grpo.reward` may name: a function of ours, a function of yours, or a reward model."""
+"""What `grpo.reward` may name: a function of ours, a function of yours, or a reward model.
+
+Ask a reward model what it thinks of some replies.
+"""
 
 import importlib.util
 import inspect
@@ -13,13 +16,14 @@ import torch
 
 from companion.data.batches import Prompt
 from companion.data.packed import Packed
-from companion.data.stories.questions import agrees_with
+from companion.data.stories import agrees_with
 from companion.errors import CompanionError, did_you_mean, first_line
 from companion.hub import is_hub_name
-from companion.inference.rewarding import score_replies
 from companion.model.folder import is_reward_model, load_reward_model
-from companion.recipe.adapting import split_reward
-from companion.tokenizer import load_tokenizer
+from companion.model.reward import RewardModel
+from companion.recipe.schema import split_reward
+from companion.tokenizer import Message, Tokenizer, load_tokenizer
+from companion.tokenizer.messages import as_context
 
 Rewards = Callable[[Sequence[Prompt], Sequence[str]], list[float]]  # one for each reply
 ARGUMENTS = ("prompt", "reply", "answer")
@@ -139,3 +143,27 @@ def _call(
 
 def _described(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line(error)}"
+
+
+AT_ONCE = 16
+
+
+@torch.no_grad()
+def score_replies(
+    model: RewardModel,
+    tokenizer: Tokenizer,
+    prompts: Sequence[Sequence[Message]],
+    replies: Sequence[str],
+) -> list[float]:
+    """A conversation that is longer than the model's context loses its beginning."""
+    conversations = [
+        [*as_context(prompt), {"role": "assistant", "content": reply}]
+        for prompt, reply in zip(prompts, replies, strict=True)
+    ]
+    context = model.config.max_seq_len
+    rows = [torch.tensor(ids[-context:]) for ids, _ in tokenizer.encode_chat_batch(conversations)]
+    scores = []
+    for start in range(0, len(rows), AT_ONCE):
+        tokens = torch.nn.utils.rnn.pad_sequence(rows[start : start + AT_ONCE], True, model.pad_id)
+        scores += model(tokens.to(model.device)).tolist()
+    return scores

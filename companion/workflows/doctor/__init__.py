@@ -1,22 +1,98 @@
 """Can this machine train? Try it, and give the cure for whatever fails.
 
 This process never imports PyTorch, which may be the very thing that crashes.
+
+What training needs besides a device: DeepSpeed, room on the disk, and the hub.
 """
 
+import importlib.util
 import platform
+import shutil
 import sys
+import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import psutil
+from huggingface_hub import constants
 
+from companion.files import cache_folder
 from companion.workflows.doctor.devices import judge_all_reduce, judge_numbers
 from companion.workflows.doctor.drivers import judge_build
-from companion.workflows.doctor.finding import Finding
-from companion.workflows.doctor.machine import Machine, read_machine
+from companion.workflows.doctor.machine import Finding, Machine, Status, read_machine
 from companion.workflows.doctor.probing import Outcome, probe
-from companion.workflows.doctor.surroundings import judge_deepspeed, judge_disks, judge_hub
+
+ENOUGH_FOR_LESSONS, ENOUGH_FOR_83M = 2 * 2**30, 10 * 2**30
+
+
+def judge_deepspeed(seconds: float) -> Finding:
+    if sys.platform != "linux":
+        message = "DeepSpeed is installed on Linux only."
+        return Finding("deepspeed", "skipped", message, "backend=fsdp also shards a model.")
+    if not importlib.util.find_spec("deepspeed"):
+        cure = "Only backend=deepspeed needs it. In the project's folder:"
+        install = ['python -m pip install -e ".[deepspeed]"']
+        return Finding("deepspeed", "skipped", "DeepSpeed is not installed.", cure, install)
+
+    outcome = probe("deepspeed", seconds=seconds)
+    if outcome.failure:
+        return Finding(
+            "deepspeed",
+            "warning",
+            f"DeepSpeed does not load: {outcome.failure}",
+            "Use backend=fsdp, or install it again for the PyTorch that you have now.",
+            ["python -m pip install --force-reinstall --no-deps --no-cache-dir deepspeed"],
+        )
+    return Finding("deepspeed", "ok", f"DeepSpeed {outcome.results['imported']} loads.")
+
+
+def judge_disks() -> Iterator[Finding]:
+    places = [
+        ("Runs", Path.cwd(), "give --out a folder elsewhere"),
+        ("Packed data", cache_folder(), "set COMPANION_CACHE to a folder elsewhere"),
+        ("Downloads", Path(constants.HF_HUB_CACHE).absolute(), "set HF_HOME to a folder elsewhere"),
+    ]
+    for what, folder, move in places:
+        try:
+            nearest = next(path for path in (folder, *folder.parents) if path.exists())
+            tempfile.TemporaryFile(dir=nearest).close()
+            free = shutil.disk_usage(nearest).free
+        except (OSError, StopIteration) as error:
+            reason = getattr(error, "strerror", "no such drive")
+            message = f"{what}: cannot write in {folder} ({reason})."
+            yield Finding("disk", "problem", message, f"Get the right to, or {move}.")
+            continue
+        message = f"{what}: {free / 2**30:,.1f} GiB free in {folder}."
+        if free >= ENOUGH_FOR_83M:
+            yield Finding("disk", "ok", message)
+            continue
+        status: Status = "warning" if free >= ENOUGH_FOR_LESSONS else "problem"
+        cure = f"Allow 2 GiB for the lessons, and 10 for the 83m recipe. Make room, or {move}."
+        yield Finding("disk", status, message, cure)
+
+
+def judge_hub(seconds: float) -> Finding:
+    """Ask the configured endpoint, and nothing else, about the model that the lessons use."""
+    if constants.HF_HUB_OFFLINE:
+        message = "Offline mode is on, so only what is already downloaded can be used."
+        return Finding("hub", "skipped", message, "To download, unset HF_HUB_OFFLINE.")
+    failure = probe("hub", seconds=min(seconds, 20)).failure
+    if not failure:
+        return Finding("hub", "ok", f"The hub answers at {constants.ENDPOINT}.")
+
+    message = f"The hub at {constants.ENDPOINT} cannot be used: {failure}"
+    if "401 Unauthorized" in failure:
+        cure = "It refuses your token. Unset HF_TOKEN if that is stale, or log in again."
+        return Finding("hub", "warning", message, cure, ["hf auth login --force"])
+    if "CERTIFICATE" in failure.upper():
+        cure = "If a proxy inspects your traffic, name its certificate in SSL_CERT_FILE."
+    else:
+        cure = "Name a mirror in HF_ENDPOINT, or a proxy in HTTPS_PROXY."
+    return Finding("hub", "warning", message, f"{cure} The tiny recipes need no network.")
+
 
 __all__ = ["examine"]
 

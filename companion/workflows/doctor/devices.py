@@ -8,11 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from companion.workflows.doctor import builds
-from companion.workflows.doctor.builds import OVERRIDE
-from companion.workflows.doctor.drivers import SHADOWING, WITHOUT_LIBRARY_PATH
-from companion.workflows.doctor.finding import Finding, Status
-from companion.workflows.doctor.machine import Machine
+from companion.workflows.doctor import drivers as builds
+from companion.workflows.doctor.drivers import OVERRIDE, SHADOWING, WITHOUT_LIBRARY_PATH
+from companion.workflows.doctor.machine import Finding, Machine, Status
 from companion.workflows.doctor.probing import Outcome, probe_together
 
 # Rounding alone gives about 1e-6, 0.0015 and 0.011. Attention scaled wrongly by a fifth gives 0.3.

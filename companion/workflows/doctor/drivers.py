@@ -1,15 +1,67 @@
-"""Does this build of PyTorch suit the hardware, and can it reach the driver?"""
+"""Does this build of PyTorch suit the hardware, and can it reach the driver?
+
+Which build of PyTorch has kernels for a GPU, and the command that installs it.
+"""
 
 import os
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from companion.workflows.doctor import builds
-from companion.workflows.doctor.builds import OVERRIDE
-from companion.workflows.doctor.finding import Finding
-from companion.workflows.doctor.machine import Machine
+from companion.workflows.doctor.machine import Finding, Machine
 from companion.workflows.doctor.probing import Outcome
+
+TORCH = "torch==2.13.0"
+ROCM_INDEX = "rocm7.2"
+# PYTORCH_ROCM_ARCH in PyTorch's own build scripts.
+ROCM_TARGETS = {
+    *("gfx900", "gfx906", "gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030"),
+    *("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1200", "gfx1201"),
+}
+AMD_INDEX = "https://rocm.nightlies.amd.com/whl-multi-arch/"  # has a package for each target
+OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
+# Targets that can run the kernels of a close relative, and the override that asks for them.
+RELATIVES = {
+    r"gfx103\d": ("gfx1030", "10.3.0"),
+    r"gfx11[05]\d": ("gfx1100", "11.0.0"),
+    r"gfx90[29c]": ("gfx900", "9.0.0"),
+}
+INSTALL = "python -m pip install --force-reinstall"
+
+
+def from_pytorch(index: str) -> str:
+    return f"{INSTALL} {TORCH} --index-url https://download.pytorch.org/whl/{index}"
+
+
+def for_amd(target: str | None) -> str:
+    if target is None or target in ROCM_TARGETS:
+        return from_pytorch(ROCM_INDEX)
+    return f'{INSTALL} "torch[device-{target}]" --index-url {AMD_INDEX}'
+
+
+def for_nvidia(gpus: list[tuple[int, float]]) -> str:
+    """Given each GPU's driver and compute capability. CUDA 13 needs driver 580 and Turing."""
+    if all(driver >= 580 and capability >= 7.5 for driver, capability in gpus):
+        return from_pytorch("cu130")
+    return from_pytorch("cu129" if any(capability >= 10 for _, capability in gpus) else "cu126")
+
+
+def override_for(target: str, kernels: list[str]) -> str | None:
+    """The value that lets `target` borrow one of these `kernels`, if any does."""
+    for pattern, (relative, version) in RELATIVES.items():
+        if re.fullmatch(pattern, target) and relative in kernels and relative != target:
+            return version
+    return None
+
+
+def has_kernels(architecture: str, kernels: list[str]) -> bool:
+    """AMD's must match. NVIDIA's also serve later minor versions, and PTX serves any later GPU."""
+    if architecture.startswith("gfx"):
+        return architecture in kernels
+    gpu = int(architecture.removeprefix("sm_"))
+    built = [(kind, int(n)) for kind, n in re.findall(r"(sm|compute)_(\d+)", " ".join(kernels))]
+    return any(n <= gpu and (kind == "compute" or n // 10 == gpu // 10) for kind, n in built)
+
 
 VISIBLE = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 ALLOCATOR = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
@@ -107,7 +159,7 @@ def _reach_nvidia(machine: Machine, why: str) -> tuple[str, list[str]]:
             return f"Driver {driver} is too old for CUDA 12 and 13. Install 580 or later.", []
         return (
             f"Driver {driver} is older than this build needs. Update it, or install this build.",
-            [builds.for_nvidia(machine.nvidia)],
+            [for_nvidia(machine.nvidia)],
         )
     return _unhide() or ("Restart: a suspend or a driver update can leave CUDA unusable.", [])
 
@@ -126,12 +178,12 @@ def _unhide() -> tuple[str, list[str]] | None:
 
 def _right_build(machine: Machine) -> str:
     if "NVIDIA" in machine.cards:
-        return builds.for_nvidia(machine.nvidia)
+        return for_nvidia(machine.nvidia)
     if "AMD" in machine.cards:
-        return builds.for_amd(next(iter(machine.amd_targets), None))
+        return for_amd(next(iter(machine.amd_targets), None))
     if machine.system == "Darwin":
-        return f"{builds.INSTALL} {builds.TORCH}"
-    return builds.from_pytorch("cpu")
+        return f"{INSTALL} {TORCH}"
+    return from_pytorch("cpu")
 
 
 def _rocm_variables(machine: Machine) -> Iterator[Finding]:
@@ -141,8 +193,8 @@ def _rocm_variables(machine: Machine) -> Iterator[Finding]:
         version = re.fullmatch(r"(\d+)\.(\d+)\.\d+", value)
         if not version or (target and not _can_pass_for(target, version[1], version[2])):
             fault = f"is for another family than your {target}" if version else "is not a version"
-            right = builds.override_for(target, list(builds.ROCM_TARGETS))
-            needed = right and target not in builds.ROCM_TARGETS
+            right = override_for(target, list(ROCM_TARGETS))
+            needed = right and target not in ROCM_TARGETS
             yield Finding(
                 "variables",
                 "problem",

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from companion.errors import first_line
-from companion.train.lifeline import die_with
+from companion.processes import die_with
 
 Stages = Iterator[tuple[str, Any]]
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M"

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from companion.launch.processes import child_environment
+from companion.processes import child_environment
 
 SECONDS_TO_IMPORT = 300  # a GPU build of PyTorch is gigabytes, perhaps on a network drive
 COMPLAINT = re.compile(r"error|\bfault|NCCL WARN", re.IGNORECASE)

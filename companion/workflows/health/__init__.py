@@ -5,7 +5,7 @@ from pathlib import Path
 from companion.errors import CompanionError
 from companion.launch import Run
 from companion.run import RunFolder
-from companion.workflows.health import aligning, checks, stability
+from companion.workflows.health import checks, stability
 from companion.workflows.health.history import FEWEST, STEPS_TO_JUDGE, History, read_history
 from companion.workflows.health.report import Finding, Report
 
@@ -44,13 +44,13 @@ def _diagnose(run: History, error: str) -> list[Finding]:
     cause = (
         unstable
         or checks.zero_lr(run)
-        or aligning.equal_halves(run)
+        or checks.equal_halves(run)
         or stability.vanishing_gradients(run)
         or checks.nothing_to_learn(run)
-        or (None if exploding else aligning.guessing(run) if run.compares else checks.stuck(run))
+        or (None if exploding else checks.guessing(run) if run.compares else checks.stuck(run))
     )
     overfitting = None if unstable else checks.overfitting(run)
-    found = (cause, exploding, overfitting, aligning.drifted(run), checks.starved(run))
+    found = (cause, exploding, overfitting, checks.drifted(run), checks.starved(run))
     return [finding for finding in found if finding]
 
 
@@ -58,10 +58,10 @@ def _diagnose_grpo(run: History, error: str) -> list[Finding]:
     cause = (
         stability.diverged(run, error)
         or checks.zero_lr(run)
-        or aligning.reward_fell(run)
-        or aligning.no_signal(run)
+        or checks.reward_fell(run)
+        or checks.no_signal(run)
     )
-    return [found for found in (cause, aligning.rambling(run), checks.starved(run)) if found]
+    return [found for found in (cause, checks.rambling(run), checks.starved(run)) if found]
 
 
 def _blind_spots(run: History | None) -> list[str]:

@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from companion.launch.curves import loss_curves
+from companion.launch.progress import loss_curves
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 RED, GREEN, GREY = "#d55e00", "#009e73", "#8a8f98"

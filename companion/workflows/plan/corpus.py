@@ -5,15 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from companion.data.bins import best_fit
-from companion.data.held_out import ENTRY, choose, entry_for
 from companion.data.megatron import MegatronPair
-from companion.data.pack import ENCODERS
+from companion.data.pack import ENCODERS, check_record
+from companion.data.packed import ENTRY, choose, entry_for
 from companion.data.records import Preference, Record, as_text
 from companion.data.sources import Reader, Source
-from companion.data.split import WANTED
+from companion.data.split import WANTED, best_fit
 from companion.data.streamed import HubDataset
-from companion.data.tokenizing import check_record
 from companion.errors import CompanionError
 from companion.recipe import Recipe
 from companion.recipe.schema import DEFAULT_VOCAB_SIZE

@@ -13,7 +13,7 @@ from companion.train.deepspeed_config import deepspeed_config, zero_stage
 from companion.train.tuned import block_for
 from companion.workflows.plan.corpus import Corpus
 from companion.workflows.plan.machine import Machine
-from companion.workflows.plan.weights import Weights, weights_of
+from companion.workflows.plan.shape import Weights, weights_of
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from companion.data.batches import IGNORE, collate
 from companion.device import take_device
 from companion.files import cache_folder
 from companion.folders import new_folder
-from companion.inference.decoder import Decoder
+from companion.inference.generate import Decoder
 from companion.inference.sampling import Sampling, choose
 from companion.model import Llama, LlamaConfig, save_model
 from companion.model.lora import merged

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from transformers.integrations import unset_hf_deepspeed_config
 
 from companion.cli import main
-from companion.startup import clean_exit
+from companion.processes import clean_exit
 from companion.train.hf import trainer
 from tests.train.hf.models import rewind
 

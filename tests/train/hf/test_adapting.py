@@ -18,8 +18,7 @@ from companion.model.folder import load_config
 from companion.recipe import load_recipe
 from companion.run import RunFolder
 from companion.tokenizer import load_tokenizer
-from companion.train.hf.model import transformers_config
-from companion.train.hf.positions import CAN_PACK, CAN_STRETCH
+from companion.train.hf.model import CAN_PACK, CAN_STRETCH, transformers_config
 from companion.train.hf.trainer import as_inputs, loss_share
 from companion.train.hf.weights import from_config, load_pretrained, save_base
 from companion.workflows.extend import extend
@@ -33,7 +32,7 @@ LORA = ["lora.rank=3", "lr=0.01"]
 
 @pytest.fixture(autouse=True)
 def _short_samples(monkeypatch):
-    monkeypatch.setattr("companion.train.hf.progress.SAMPLE_TOKENS", 4)
+    monkeypatch.setattr("companion.train.hf.run.SAMPLE_TOKENS", 4)
 
 
 def in_both(folder, data, *settings):

@@ -11,13 +11,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 from companion.data.batches import collate, shuffled_rows
 from companion.data.packed import Packed
 from companion.errors import CompanionError, TrainingFailed
-from companion.files import read_json, write_json
-from companion.jsonl import read_records
+from companion.files import read_json, read_records, write_json
 from companion.model import load_model
 from companion.recipe import load_recipe
 from companion.run import RunFolder
 from companion.tokenizer import load_tokenizer, save_tokenizer, train_tokenizer
-from companion.train.hf.progress import Progress
+from companion.train.hf.run import Progress
 from companion.train.rank import load_rows
 from tests.helpers import assert_close, exchange, losses, metrics, train, weights, write_jsonl
 from tests.train.hf.models import TRAINER, rewind, run, save_tiny, what_ran
@@ -27,7 +26,7 @@ slow = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def _short_samples(monkeypatch):
-    monkeypatch.setattr("companion.train.hf.progress.SAMPLE_TOKENS", 4)
+    monkeypatch.setattr("companion.train.hf.run.SAMPLE_TOKENS", 4)
 
 
 def test_pretraining_our_shape_gives_our_loops_numbers(tmp_path, text_file):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from companion.errors import CompanionError
 from companion.files import read_json, write_json
 from companion.recipe import load_recipe
-from companion.train.hf.accelerate_settings import take_accelerate_settings
+from companion.train.hf.trainer import take_accelerate_settings
 from tests.train.hf.models import SETTINGS, run
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}

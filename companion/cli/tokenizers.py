@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from companion.cli.reading import (
+from companion.cli.options import (
     Columns,
     Documents,
     Encoding,

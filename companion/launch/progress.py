@@ -1,0 +1,195 @@
+"""A run's progress as a bar in a terminal, or as occasional lines in a log.
+
+Loss curves as SVG.
+
+They are redrawn every second, on the cores that are training. Matplotlib would slow the run down.
+
+A run's progress in a notebook: a bar, the loss curves and the newest sample, kept fresh.
+"""
+
+import math
+import sys
+import textwrap
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from html import escape
+from typing import Any
+
+from companion.console import note, progress
+from companion.files import Tail, read_json, read_records
+from companion.run import RunFolder
+
+
+def describe_run(run: RunFolder) -> str:
+    env = read_json(run.env)
+    count = f"{env['world_size']} × " if env["world_size"] > 1 else ""
+    size = f"{env['parameters']:,} parameters"
+    if (trained := env.get("trained_parameters")) not in (None, env["parameters"]):
+        size = f"{trained:,} parameters (the model has {env['parameters']:,})"
+    return f"{size} on {count}{env['devices'][0]}, in {env['dtype']}"
+
+
+def describe_step(record: dict[str, Any], steps: int) -> str:
+    text = f"step {record['step']:,} of {steps:,}"
+    if "loss" in record:
+        text += f", {_scores(record, '', 3)}, {record['tokens_per_s']:,} tokens/s"
+    return text
+
+
+def _scores(record: dict[str, Any], prefix: str, digits: int) -> str:
+    """GRPO's loss says little about progress, so its reward stands in."""
+    names = ["reward"] if f"{prefix}reward" in record else ["loss", "accuracy"]
+    keys = [prefix + name for name in names if prefix + name in record]
+    return ", ".join(f"{key} {record[key]:.{digits}f}" for key in keys)
+
+
+def follow_in_terminal(
+    run: RunFolder, over: Callable[[], bool], pause: Callable[[float], object] = time.sleep
+) -> None:
+    while run.read_status()["state"] == "preparing" and not over():
+        pause(0.1)
+    status = run.read_status()
+    if "steps" not in status or status["state"] == "preparing":
+        return
+
+    note(f"Training {describe_run(run)}.")
+    metrics, samples = Tail(run.metrics), Tail(run.samples)
+    with progress("Training", status["steps"]) as update:
+        while True:
+            last_look = over()
+            for record in metrics.read():
+                update(record["step"], describe_step(record, status["steps"]))
+                if "val_loss" in record and record["step"] >= status["first_step"]:
+                    note(f"Step {record['step']:,}: {_scores(record, 'val_', 4)}")
+                    for sample in samples.read(until=record["step"])[-1:]:
+                        note(_printable(sample["text"]))
+            if last_look:
+                return
+            pause(0.25)
+
+
+def _printable(text: str) -> str:
+    """An untrained model writes control characters, which a terminal would obey."""
+    visible = "".join(c if c.isprintable() else " " for c in text)
+    return textwrap.indent(textwrap.fill(visible, 96, max_lines=3, placeholder=" ..."), "    ")
+
+
+WIDTH, HEIGHT = 480, 230
+LEFT, RIGHT, TOP, BOTTOM = 46, 462, 26, 190
+BLUE, ORANGE = "#3b8fd4", "#e07b1a"
+MOST_POINTS = 400
+
+
+def loss_curves(metrics: list[dict[str, Any]], steps: int) -> str:
+    """With preference pairs, their accuracy too. For GRPO the reward, as its loss says nothing."""
+    logged = {name.removeprefix("val_") for record in metrics[:2] for name in record}
+    names = ["reward"] if "reward" in logged else ["loss", *{"accuracy"} & logged]
+    return "".join(_chart(metrics, steps, name) for name in names)
+
+
+def _chart(metrics: list[dict[str, Any]], steps: int, name: str) -> str:
+    train, val = ([(m["step"], m[k]) for m in metrics if k in m] for k in (name, f"val_{name}"))
+    train = train[:: 1 + len(train) // MOST_POINTS] + train[-1:]
+    values = [0, 1 if name == "accuracy" else 1e-3, *(value for _, value in train + val)]
+    lowest, highest = min(values), max(values)
+
+    def x(step: float) -> str:
+        return f"{LEFT + (RIGHT - LEFT) * step / steps:.1f}"
+
+    def y(value: float) -> str:
+        return f"{BOTTOM - (BOTTOM - TOP) * (value - lowest) / (highest - lowest):.1f}"
+
+    def label(x: object, y: object, text: str, anchor: str, more: str = "") -> str:
+        return f'<text x="{x}" y="{y}" dy="4" text-anchor="{anchor}" {more}>{text}</text>'
+
+    def line(points: list[tuple[int, float]], colour: str, more: str = "") -> str:
+        path = " ".join(f"{x(step)},{y(value)}" for step, value in points)
+        return f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2" {more}/>'
+
+    parts = []
+    for tick in _ticks(highest, lowest):
+        parts.append(f'<path d="M{LEFT} {y(tick)}H{RIGHT}" stroke="currentColor" opacity=".18"/>')
+        parts.append(label(LEFT - 6, y(tick), f"{tick:g}", "end"))
+    parts += [label(x(t), BOTTOM + 12, f"{t:,.0f}", "middle") for t in _ticks(steps) if t % 1 == 0]
+    parts += [line(train, BLUE), line(val, ORANGE, 'stroke-dasharray="5 4"')]
+    parts += [f'<circle cx="{x(s)}" cy="{y(value)}" r="3" fill="{ORANGE}"/>' for s, value in val]
+    parts += [
+        label((LEFT + RIGHT) // 2, HEIGHT - 9, "step", "middle"),
+        label(-(TOP + BOTTOM) // 2, 9, name, "middle", 'transform="rotate(-90)"'),
+        label(RIGHT - 100, 10, f'<tspan fill="{BLUE}">━</tspan> training', "end"),
+    ]
+    if val:
+        parts.append(label(RIGHT, 10, f'<tspan fill="{ORANGE}">●</tspan> validation', "end"))
+    return (
+        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" fill="currentColor" font-size="13" '
+        f'aria-label="Training and validation {name} against the step" '
+        f'style="display:block;width:100%;max-width:560px;height:auto">{"".join(parts)}</svg>'
+    )
+
+
+def _ticks(highest: float, lowest: float = 0) -> list[float]:
+    """Round numbers, five or so, with 0 among them."""
+    span = highest - lowest
+    unit = 10 ** math.floor(math.log10(span / 5))
+    gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= span / 6)
+    return [gap * i for i in range(int(lowest / gap), int(highest / gap) + 1)]
+
+
+def in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel")
+
+
+def follow_in_notebook(run: RunFolder, state: Callable[[], str], over: Callable[[], bool]) -> None:
+    """It is plain HTML, so the last picture stays in a saved notebook and in the book."""
+    from IPython.display import DisplayHandle
+
+    def picture() -> dict[str, str]:
+        return {"text/html": as_html(run, state()), "text/plain": f"{run.path.name}: {state()}"}
+
+    output = DisplayHandle()
+    output.display(picture(), raw=True)
+    while not over():
+        time.sleep(1)
+        output.update(picture(), raw=True)
+    output.update(picture(), raw=True)
+
+
+def as_html(run: RunFolder, state: str) -> str:
+    status = run.read_status() if run.exists() else {}  # a job in Slurm's queue has none yet
+    metrics = read_records(run.metrics)
+    title = f"<b>{escape(run.path.name)}</b>: {state}"
+    if state == "preparing" or not metrics or "steps" not in status:
+        doing = "".join(run.launch_output().splitlines()[-1:]) if state == "preparing" else ""
+        return f"<div>{title}<br>{escape(doing)}</div>"
+
+    steps, newest = status["steps"], metrics[-1]
+    detail = describe_step(newest, steps)
+    if state == "running" and (done := newest["step"] - status["first_step"]) > 0:
+        seconds = (time.time() - status["training_since"]) * (steps - newest["step"]) / done
+        detail += f", {timedelta(seconds=round(seconds))} left"
+    parts = [
+        f"<div>{title}. {escape(describe_run(run))}</div>",
+        f'<progress value="{newest["step"]}" max="{steps}" aria-label="Steps taken" '
+        'style="width:100%"></progress>',
+        f"<div>{detail}</div>",
+        loss_curves(metrics, steps),
+    ]
+    for sample in read_records(run.samples)[-1:]:
+        prompt = sample["prompt"] if len(sample["prompt"]) < 200 else "…" + sample["prompt"][-200:]
+        text = (
+            f"{escape(prompt)}<b>{escape(sample['text'])}</b>" if prompt else escape(sample["text"])
+        )
+        scores = any("margin" in m and "chosen_reward" not in m for m in metrics[:2])
+        doing = "How it scores a pair" if scores else "What it writes"
+        parts.append(
+            f"<div>{doing} at step {sample['step']:,}:</div>"
+            '<div dir="auto" style="border-inline-start:3px solid #8888;padding-inline-start:.7em;'
+            f'white-space:pre-wrap;overflow-wrap:anywhere">{text}</div>'
+        )
+    # The two classes stop MathJax from reading a sample's dollar signs as mathematics.
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore" style="max-width:560px;line-height:1.5">'
+        f"{''.join(parts)}</div>"
+    )
