@@ -17,7 +17,7 @@ import gc, threading, time
 from concurrent.futures import ThreadPoolExecutor
 import torch
 import torch.distributed as dist
-from companion.startup import clean_exit
+from companion.processes import clean_exit
 
 def stay_busy(_):
     busy.set()
@@ -66,7 +66,7 @@ def test_the_command_leaves_before_python_takes_itself_apart(tmp_path):
 )
 def test_the_status_the_output_and_the_exit_handlers_are_kept(ending, status, said):
     program = (
-        "import atexit, sys\nfrom companion.startup import clean_exit\n"
+        "import atexit, sys\nfrom companion.processes import clean_exit\n"
         f"with clean_exit():\n    atexit.register(print, 'tidied', end='')\n    {ending}"
     )
     buffered = os.environ | {"PYTHONUNBUFFERED": ""}

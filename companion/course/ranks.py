@@ -2,16 +2,13 @@
 
 import re
 import shlex
-import subprocess
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from companion.errors import CompanionError, TrainingFailed
-from companion.launch.torchrun import local_environment, rank_commands
+from companion.launch.torchrun import started_ranks
+from companion.processes import are_over
 
 
 def torchrun(*arguments: str | Path, nproc: int = 2, timeout: float = 600) -> str:
@@ -24,59 +21,27 @@ def torchrun(*arguments: str | Path, nproc: int = 2, timeout: float = 600) -> st
     script = [str(argument) for argument in arguments]
     print("$", shlex.join(["torchrun", f"--nproc-per-node={nproc}", *script]), flush=True)
 
-    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-        processes: list[psutil.Popen] = []
-        try:
-            for command, variables in rank_commands(script, nproc):
-                environment = local_environment(nproc) | variables
-                processes.append(
-                    psutil.Popen(
-                        command,
-                        stdin=subprocess.DEVNULL,
-                        stdout=output,
-                        stderr=errors,
-                        env=environment,
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        printed, errors = Path(folder, "printed"), Path(folder, "errors")
+        deadline = time.monotonic() + timeout
+        with printed.open("wb") as out, started_ranks(script, nproc, errors, stdout=out) as ranks:
+            while not are_over(ranks):
+                if time.monotonic() > deadline:
+                    raise TrainingFailed(
+                        f"The ranks were still going after {timeout:g} s. Does every rank make the "
+                        "same collective calls, in the same order? If it is only slow, raise "
+                        "`timeout`."
                     )
-                )
-            went_well = _wait(processes, timeout)
-        finally:
-            _end(processes)
-        stream = output if went_well else errors
-        stream.seek(0)
-        text = stream.read().decode(errors="replace").replace("\r\n", "\n")
-    if not went_well:
-        raise _failure(text)
-    return text
-
-
-def _wait(processes: list[psutil.Popen], timeout: float) -> bool:
-    """True once all have ended well, and False as soon as one has not."""
-    deadline = time.monotonic() + timeout
-    while time.monotonic() < deadline:
-        codes = [process.poll() for process in processes]
-        if any(codes) or None not in codes:
-            return not any(codes)
-        time.sleep(0.05)
-    raise TrainingFailed(
-        f"The ranks were still going after {timeout:g} s. Does every rank make the same "
-        "collective calls, in the same order? If it is only slow, raise `timeout`."
-    )
-
-
-def _end(processes: list[psutil.Popen]) -> None:
-    for process in processes:
-        if process.poll() is None:
-            with suppress(psutil.NoSuchProcess):
-                for member in [*process.children(recursive=True), process]:
-                    with suppress(psutil.NoSuchProcess):
-                        member.kill()
-        process.wait()
+                time.sleep(0.05)
+        if any(rank.returncode for rank in ranks):
+            raise _failure(errors.read_text(encoding="utf-8", errors="replace"))
+        return printed.read_text(encoding="utf-8", errors="replace")
 
 
 def _failure(errors: str) -> CompanionError:
     if refusal := re.search(r"^Error: (.+)", errors, re.MULTILINE):
         return CompanionError(refusal[1])
     # What follows this line is torchrun's own traceback, which says only that a rank failed.
-    from_the_ranks = re.match(r"(?s).*?(failed \(exitcode[^\n]*|\Z)", errors)
-    assert from_the_ranks
-    return TrainingFailed(f"A rank failed.\n{from_the_ranks[0].strip()}")
+    if last_line := re.search(r"failed \(exitcode.*", errors):
+        errors = errors[: last_line.end()]
+    return TrainingFailed(f"A rank failed.\n{errors.strip()}")

@@ -17,7 +17,7 @@ from companion.device import pick_devices
 from companion.errors import CompanionError, TrainingFailed
 from companion.launch.foreground import first_failure, own_run
 from companion.launch.resume import check_folder
-from companion.processes import die_with, has_ended, stop_on_signals
+from companion.processes import die_with, is_alive, stop_on_signals
 from companion.recipe import Recipe
 from companion.run import RunFolder
 from companion.train.rank import run_rank
@@ -46,7 +46,8 @@ def is_rank(nproc: int | None) -> bool:
 
 def train_as_rank(recipe: Recipe, out: str | Path) -> str | None:
     """Rank 0 returns the run's last state, and the others None."""
-    die_with(launcher := os.getppid())
+    launcher = os.getppid()
+    die_with(launcher)
     run = RunFolder(out)
     store, rank, world_size = next(dist.rendezvous("env://"))
     ready = f"companion/ready/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
@@ -65,7 +66,7 @@ def train_as_rank(recipe: Recipe, out: str | Path) -> str | None:
         try:
             run_rank(run, devices, 0)
         except Exception:
-            if has_ended(launcher):  # another rank saw that first, and left: the run was killed
+            if not is_alive(launcher):  # another rank saw that first and left: the run was killed
                 os._exit(1)
             raise
 

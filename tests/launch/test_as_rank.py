@@ -20,6 +20,7 @@ from tests.helpers import (
     has_ended,
     losses,
     metrics,
+    planted,
     steps_taken,
     train,
     train_arguments,
@@ -28,12 +29,21 @@ from tests.helpers import (
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process limits")
 
+# Rank 0 does not watch the launcher, so it can learn of its death only by losing rank 1.
+RANK_0_LOOKS_AWAY = """
+import os
+if os.environ.get("RANK") == "0":
+    import companion.processes
+    companion.processes.die_with = lambda pid: None
+"""
+
 
 @contextmanager
-def ranks_under_torchrun(out, data, *overrides):
+def ranks_under_torchrun(out, data, *overrides, variables=None):
     arguments = train_arguments(out, data, "steps=1000000", "save_every=0", *overrides)
     command = [*TORCHRUN, "-m", "companion", *arguments]
-    launcher = psutil.Popen(command, env=local_environment(2), stderr=subprocess.PIPE, text=True)
+    environment = local_environment(2) | (variables or {})
+    launcher = psutil.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
     ranks = {}
     try:
         before = steps_taken(out)
@@ -76,6 +86,17 @@ def test_a_signal_to_any_rank_saves_and_the_ranks_die_with_their_launcher(tmp_pa
     with ranks_under_torchrun(tmp_path, text_file) as (launcher, _):
         launcher.kill()
     assert Run(tmp_path).state == "killed"
+
+
+@pytest.mark.slow
+@linux_only
+def test_a_run_counts_as_killed_when_another_rank_sees_the_launcher_die_first(tmp_path, text_file):
+    out, variables = tmp_path / "run", planted(tmp_path, RANK_0_LOOKS_AWAY)
+    with ranks_under_torchrun(out, text_file, variables=variables) as (launcher, _):
+        launcher.kill()
+        launcher.wait()
+    assert RunFolder(out).rank_error(0).exists()  # so rank 0 did meet the broken connection
+    assert Run(out).state == "killed"
 
 
 @pytest.mark.slow

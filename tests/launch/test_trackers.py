@@ -156,7 +156,7 @@ def test_a_failed_run_is_reported_and_so_is_the_one_that_replaces_it(tmp_path, t
     [
         ("raise ConnectionError('no route')", "ConnectionError: no route"),
         ("input('Paste your key: ')", "EOFError"),
-        ("import os; os._exit(9)", "exit status 9"),
+        ("import os; os._exit(9)", "the process ended with status 9"),
     ],
 )
 def test_a_tracker_that_fails_leaves_the_run_and_the_others_alone(

@@ -17,10 +17,9 @@ import pytest
 import torch
 
 from companion.device import pick_devices
-from companion.workflows import doctor as surroundings
+from companion.workflows import doctor as checks
 from companion.workflows.doctor.devices import judge_all_reduce
-from companion.workflows.doctor.machine import Finding, Machine
-from companion.workflows.doctor.probing import probe
+from companion.workflows.doctor.machine import Finding, Machine, probe
 from tests.helpers import COMPANION, has_ended, running, wait_until
 
 # The error texts in this file are those of public bug reports.
@@ -35,12 +34,13 @@ FAULT = (
 # Three Radeons: one that the build has no kernels for, one that faults, and one integrated.
 RADEONS = f"""
 import contextlib, os, sys, types
-if "survey" in sys.orig_argv or "numbers" in sys.orig_argv:
+called = [word.rpartition(":")[2] for word in sys.orig_argv]
+if "survey" in called or "compare" in called:
     import torch
     targets = ["gfx1031", "gfx1100", "gfx1036"]
     torch.version.hip, torch.version.cuda = "6.2.41133", None
     cuda = torch.cuda
-    cuda.is_available, cuda.device_count = lambda: "survey" in sys.orig_argv, lambda: 3
+    cuda.is_available, cuda.device_count = lambda: "survey" in called, lambda: 3
     cuda.device, cuda.set_device = contextlib.nullcontext, lambda device: None
     cuda.get_arch_list = lambda: ["gfx90a", "gfx1030", "gfx1100"]
     cuda.get_device_name = lambda gpu: "Radeon"
@@ -63,7 +63,7 @@ if "survey" in sys.orig_argv or "numbers" in sys.orig_argv:
 # One rank never joins in, unless direct copies between devices are off.
 STUCK_RANK = """
 import os, sys, time
-if sys.orig_argv[-3] == "1" and not os.environ.get("NCCL_P2P_DISABLE"):
+if os.environ.get("RANK") == "1" and not os.environ.get("NCCL_P2P_DISABLE"):
     import torch.distributed
     torch.distributed.all_reduce = lambda values: time.sleep(3600)
 """
@@ -95,7 +95,7 @@ def hub(monkeypatch, tmp_path):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         for name in ("HF_HUB_OFFLINE", "HF_TOKEN", "HSA_OVERRIDE_GFX_VERSION", "NCCL_P2P_DISABLE"):
             monkeypatch.delenv(name, raising=False)
-        monkeypatch.setattr(surroundings.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(checks.constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
@@ -113,7 +113,7 @@ def plant(tmp_path, monkeypatch):
         (tmp_path / "planted").mkdir(exist_ok=True)
         for name, source in modules.items():
             (tmp_path / "planted" / f"{name}.py").write_text(source)
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path / "planted"))
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path / "planted"), prepend=os.pathsep)
 
     return write
 
@@ -203,7 +203,7 @@ def test_a_pytorch_that_does_not_load_is_a_finding(plant, monkeypatch):
 
 def test_a_driver_that_hangs_is_ended(plant):
     plant(torch=STUCK_DRIVER)
-    outcome = probe("survey", seconds=0.2)
+    outcome = probe(".machine:survey", seconds=0.2)
     assert (outcome.hung, outcome.failure) == (True, "no answer in 0.2 s")
 
 
@@ -221,12 +221,12 @@ def test_the_probes_end_with_a_doctor_that_is_killed(plant, monkeypatch):
 def test_a_stale_token_and_a_hub_that_is_down_get_different_cures(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "stale")
     monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "0")
-    refused = surroundings.judge_hub(300)
+    refused = checks.judge_hub(300)
     assert (refused.status, refused.commands) == ("warning", ["hf auth login --force"])
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{closed.getsockname()[1]}")
-        down = surroundings.judge_hub(300)
+        down = checks.judge_hub(300)
     assert down.status == "warning"
     assert "HF_ENDPOINT" in down.cure
 
@@ -234,13 +234,13 @@ def test_a_stale_token_and_a_hub_that_is_down_get_different_cures(monkeypatch):
 @pytest.mark.parametrize(("gibibytes", "status"), [(50, "ok"), (5, "warning"), (0.5, "problem")])
 def test_room_on_the_disk(monkeypatch, gibibytes, status):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=gibibytes * 2**30))
-    assert {finding.status for finding in surroundings.judge_disks()} == {status}
+    assert {finding.status for finding in checks.judge_disks()} == {status}
 
 
 def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("COMPANION_CACHE", str(tmp_path / "file" / "cache"))
-    _, cache, _ = surroundings.judge_disks()
+    _, cache, _ = checks.judge_disks()
     assert cache.status == "problem"
     assert "COMPANION_CACHE" in cache.cure
 

@@ -8,10 +8,10 @@ from torch.nn import functional as F
 
 from companion.errors import TrainingFailed
 from companion.model.llama import Trunk
-from companion.workflows.doctor import comparing
+from companion.processes import Outcome
+from companion.workflows.doctor import probes
 from companion.workflows.doctor.devices import judge_numbers
 from companion.workflows.doctor.machine import Machine
-from companion.workflows.doctor.probing import Outcome
 from tests.helpers import assert_close, losses, train
 
 FUSED = F.scaled_dot_product_attention
@@ -35,7 +35,7 @@ def gives_nan(*arguments, **options):
 
 def examine_cpu(named="cpu"):
     device = {"device": named, "architecture": None, "dtype": "float32"}
-    outcome = Outcome(dict(comparing.compare("cpu")))
+    outcome = Outcome(dict(probes.compare("cpu")))
     return {finding.check: finding for finding in judge_numbers(device, outcome, Machine(), [])}
 
 

@@ -11,12 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from companion.course.book.bootstrap import torch_build
+from companion.processes import Outcome
 from companion.workflows.doctor import drivers
-from companion.workflows.doctor import drivers as builds
 from companion.workflows.doctor.devices import judge_numbers
 from companion.workflows.doctor.drivers import judge_build
 from companion.workflows.doctor.machine import Machine, read_machine
-from companion.workflows.doctor.probing import Outcome
 
 ROCM = {"version": "2.13.0+rocm7.2", "cuda": None, "rocm": "7.2.53211"}
 CUDA = {"version": "2.13.0+cu130", "cuda": "13.0", "rocm": None}
@@ -37,7 +36,7 @@ NO_CUDA_KERNEL = (
 
 @pytest.fixture(autouse=True)
 def _plain_environment(monkeypatch):
-    for name in (*drivers.VISIBLE, *drivers.ALLOCATOR, builds.OVERRIDE, "LD_LIBRARY_PATH"):
+    for name in (*drivers.VISIBLE, *drivers.ALLOCATOR, drivers.OVERRIDE, "LD_LIBRARY_PATH"):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -110,12 +109,12 @@ def test_a_sound_machine_gets_no_complaint(machine, torch, device):
 @pytest.mark.parametrize(
     ("targets", "name", "value", "command"),
     [
-        (["gfx90a"], builds.OVERRIDE, "10.3.0", f"unset {builds.OVERRIDE}"),
-        (["gfx1010"], builds.OVERRIDE, "10.3.0", f"unset {builds.OVERRIDE}"),
-        (["gfx1031"], builds.OVERRIDE, "gfx1030", f"export {builds.OVERRIDE}=10.3.0"),
-        (["gfx1032"], builds.OVERRIDE, "11.0.0", f"export {builds.OVERRIDE}=10.3.0"),
-        (["gfx1031"], builds.OVERRIDE, "10.3.0", None),
-        (["gfx1102", "gfx1036"], builds.OVERRIDE, "11.0.0", None),
+        (["gfx90a"], drivers.OVERRIDE, "10.3.0", f"unset {drivers.OVERRIDE}"),
+        (["gfx1010"], drivers.OVERRIDE, "10.3.0", f"unset {drivers.OVERRIDE}"),
+        (["gfx1031"], drivers.OVERRIDE, "gfx1030", f"export {drivers.OVERRIDE}=10.3.0"),
+        (["gfx1032"], drivers.OVERRIDE, "11.0.0", f"export {drivers.OVERRIDE}=10.3.0"),
+        (["gfx1031"], drivers.OVERRIDE, "10.3.0", None),
+        (["gfx1102", "gfx1036"], drivers.OVERRIDE, "11.0.0", None),
         (["gfx1201"], "PYTORCH_ALLOC_CONF", "expandable_segments:True", "unset PYTORCH_ALLOC_CONF"),
     ],
 )
@@ -145,13 +144,13 @@ def test_a_gpu_that_the_build_has_no_kernels_for(machine, target, kernels, error
     assert finding.status == "problem"
     assert error in finding.message
     assert build in finding.commands[-1]
-    assert finding.commands[:-1] == ([f"export {builds.OVERRIDE}={override}"] if override else [])
+    assert finding.commands[:-1] == ([f"export {drivers.OVERRIDE}={override}"] if override else [])
 
 
 @pytest.mark.parametrize(
     ("target", "variables", "error", "cure"),
     [
-        ("gfx1030", {builds.OVERRIDE: "10.3.0"}, "ended by SIGSEGV", "torch[device-gfx1031]"),
+        ("gfx1030", {drivers.OVERRIDE: "10.3.0"}, "ended by SIGSEGV", "torch[device-gfx1031]"),
         ("gfx1100", {"LD_LIBRARY_PATH": "/opt/rocm/lib"}, "ended by SIGSEGV", "env -u LD_LIBRARY"),
         ("gfx1100", {}, "OutOfMemoryError: HIP out of memory.", "amd-smi process"),
         ("sm_89", {}, "RuntimeError: CUDA error: unspecified launch failure", "dmesg"),
@@ -203,7 +202,7 @@ def test_a_gpu_without_bfloat16_is_sound_and_is_told_what_runs():
 )
 def test_the_doctor_and_the_installer_choose_the_same_build(gpus):
     index = f"{torch_build.INDEXES}/{torch_build.cuda_index(gpus)}"
-    assert builds.for_nvidia(gpus).endswith(f"=={torch_build.TESTED_VERSION} --index-url {index}")
+    assert drivers.for_nvidia(gpus).endswith(f"=={torch_build.TESTED_VERSION} --index-url {index}")
 
 
 @pytest.mark.parametrize("kernels", [CUDA_12_6, CUDA_13[:-1]])
@@ -214,7 +213,7 @@ def test_which_kernels_serve_an_nvidia_gpu_is_what_pytorch_says(capability, kern
     if not hasattr(torch.cuda, "_code_compatible_with_device"):
         pytest.skip("this PyTorch has no such table")
     theirs = any(torch.cuda._code_compatible_with_device(capability, int(k[3:])) for k in kernels)
-    assert builds.has_kernels(f"sm_{capability}", kernels) == theirs
+    assert drivers.has_kernels(f"sm_{capability}", kernels) == theirs
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="these are Linux's files")

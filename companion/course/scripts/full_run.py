@@ -27,7 +27,7 @@ STOPPED = 130  # the exit status of a command that was asked to stop
 COMPANION = """
 import sys
 from companion.cli import program
-from companion.train.lifeline import die_with
+from companion.processes import die_with
 die_with(int(sys.argv.pop(1)))
 program()
 """

@@ -1,8 +1,7 @@
 """Can this machine train? Try it, and give the cure for whatever fails.
 
-This process never imports PyTorch, which may be the very thing that crashes.
-
-What training needs besides a device: DeepSpeed, room on the disk, and the hub.
+This process never imports PyTorch, which may be the very thing that crashes. Whatever may crash or
+hang runs as a probe, in a process of its own.
 """
 
 import importlib.util
@@ -13,6 +12,7 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,60 @@ import psutil
 from huggingface_hub import constants
 
 from companion.files import cache_folder
+from companion.processes import Outcome
 from companion.workflows.doctor.devices import judge_all_reduce, judge_numbers
 from companion.workflows.doctor.drivers import judge_build
-from companion.workflows.doctor.machine import Finding, Machine, Status, read_machine
-from companion.workflows.doctor.probing import Outcome, probe
+from companion.workflows.doctor.machine import Finding, Machine, Status, probe, read_machine
 
 ENOUGH_FOR_LESSONS, ENOUGH_FOR_83M = 2 * 2**30, 10 * 2**30
+HUB_MODEL = "HuggingFaceTB/SmolLM2-135M"
+
+
+def examine(seconds: float = 60) -> dict[str, Any]:
+    """What `companion doctor --json` prints. A probe silent for `seconds` counts as hung."""
+    machine = read_machine()
+    with ThreadPoolExecutor() as pool:
+        deepspeed, hub = pool.submit(judge_deepspeed, seconds), pool.submit(judge_hub, seconds)
+        survey = probe(".machine:survey", seconds=seconds)
+        findings = [*judge_build(machine, survey), *_try_devices(machine, survey, seconds)]
+        findings += [deepspeed.result(), *judge_disks(), hub.result()]
+    return {
+        "ok": all(finding.status != "problem" for finding in findings),
+        "python": platform.python_version(),
+        "executable": sys.executable,
+        "platform": platform.platform(),
+        "cores": psutil.cpu_count(),
+        "memory": psutil.virtual_memory().total,
+        "torch": survey.results.get("imported"),
+        "devices": survey.results.get("devices", []),
+        "findings": [asdict(finding) for finding in findings],
+    }
+
+
+def _try_devices(machine: Machine, survey: Outcome, seconds: float) -> list[Finding]:
+    if survey.failure:
+        return []
+    devices = survey.results["devices"]
+    used = [device for device in devices if device["trains"]]
+    compare = partial(probe, ".probes:compare", seconds=seconds)
+    with ThreadPoolExecutor(4) as pool:
+        outcomes = list(pool.map(compare, [device["device"] for device in used]))
+
+    findings = [_left_out(device) for device in devices if not device["trains"]]
+    for device, outcome in zip(used, outcomes, strict=True):
+        findings += judge_numbers(device, outcome, machine, survey.results["kernels"])
+    working = [f.device for f in findings if f.device and (f.check, f.status) == ("float32", "ok")]
+    return [*findings, judge_all_reduce(working, machine, seconds)]
+
+
+def _left_out(device: dict[str, Any]) -> Finding:
+    return Finding(
+        "integrated",
+        "skipped",
+        f"{device['name']} is integrated, so training leaves it out.",
+        f"To train on it all the same, set devices={device['device'].removeprefix('cuda:')}.",
+        device=device["device"],
+    )
 
 
 def judge_deepspeed(seconds: float) -> Finding:
@@ -37,7 +85,7 @@ def judge_deepspeed(seconds: float) -> Finding:
         install = ['python -m pip install -e ".[deepspeed]"']
         return Finding("deepspeed", "skipped", "DeepSpeed is not installed.", cure, install)
 
-    outcome = probe("deepspeed", seconds=seconds)
+    outcome = probe(":load_deepspeed", seconds=seconds)
     if outcome.failure:
         return Finding(
             "deepspeed",
@@ -46,7 +94,14 @@ def judge_deepspeed(seconds: float) -> Finding:
             "Use backend=fsdp, or install it again for the PyTorch that you have now.",
             ["python -m pip install --force-reinstall --no-deps --no-cache-dir deepspeed"],
         )
-    return Finding("deepspeed", "ok", f"DeepSpeed {outcome.results['imported']} loads.")
+    return Finding("deepspeed", "ok", f"DeepSpeed {outcome.results['version']} loads.")
+
+
+def load_deepspeed() -> dict[str, str]:
+    """A probe. Importing DeepSpeed builds nothing: it compiles an operator on its first use."""
+    import deepspeed
+
+    return {"version": deepspeed.__version__}
 
 
 def judge_disks() -> Iterator[Finding]:
@@ -79,7 +134,7 @@ def judge_hub(seconds: float) -> Finding:
     if constants.HF_HUB_OFFLINE:
         message = "Offline mode is on, so only what is already downloaded can be used."
         return Finding("hub", "skipped", message, "To download, unset HF_HUB_OFFLINE.")
-    failure = probe("hub", seconds=min(seconds, 20)).failure
+    failure = probe(":ask_hub", seconds=min(seconds, 20)).failure
     if not failure:
         return Finding("hub", "ok", f"The hub answers at {constants.ENDPOINT}.")
 
@@ -94,50 +149,9 @@ def judge_hub(seconds: float) -> Finding:
     return Finding("hub", "warning", message, f"{cure} The tiny recipes need no network.")
 
 
-__all__ = ["examine"]
+def ask_hub() -> Iterator[tuple[str, bool]]:
+    """A probe. It raises if the hub does not answer."""
+    from companion.hub import SECONDS_TO_ANSWER, hub_client
 
-
-def examine(seconds: float = 60) -> dict[str, Any]:
-    """What `companion doctor --json` prints. A probe silent for `seconds` counts as hung."""
-    machine = read_machine()
-    with ThreadPoolExecutor() as pool:
-        deepspeed, hub = pool.submit(judge_deepspeed, seconds), pool.submit(judge_hub, seconds)
-        survey = probe("survey", seconds=seconds)
-        findings = [*judge_build(machine, survey), *_try_devices(machine, survey, seconds)]
-        findings += [deepspeed.result(), *judge_disks(), hub.result()]
-    return {
-        "ok": all(finding.status != "problem" for finding in findings),
-        "python": platform.python_version(),
-        "executable": sys.executable,
-        "platform": platform.platform(),
-        "cores": psutil.cpu_count(),
-        "memory": psutil.virtual_memory().total,
-        "torch": survey.results.get("imported"),
-        "devices": survey.results.get("devices", []),
-        "findings": [asdict(finding) for finding in findings],
-    }
-
-
-def _try_devices(machine: Machine, survey: Outcome, seconds: float) -> list[Finding]:
-    if survey.failure:
-        return []
-    devices = survey.results["devices"]
-    used = [device for device in devices if device["trains"]]
-    with ThreadPoolExecutor(4) as pool:
-        outcomes = list(pool.map(lambda d: probe("numbers", d["device"], seconds=seconds), used))
-
-    findings = [_left_out(device) for device in devices if not device["trains"]]
-    for device, outcome in zip(used, outcomes, strict=True):
-        findings += judge_numbers(device, outcome, machine, survey.results["kernels"])
-    working = [f.device for f in findings if f.device and (f.check, f.status) == ("float32", "ok")]
-    return [*findings, judge_all_reduce(working, machine, seconds)]
-
-
-def _left_out(device: dict[str, Any]) -> Finding:
-    return Finding(
-        "integrated",
-        "skipped",
-        f"{device['name']} is integrated, so training leaves it out.",
-        f"To train on it all the same, set devices={device['device'].removeprefix('cuda:')}.",
-        device=device["device"],
-    )
+    yield "imported", True
+    hub_client().model_info(HUB_MODEL, timeout=SECONDS_TO_ANSWER)

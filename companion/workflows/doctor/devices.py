@@ -3,15 +3,14 @@
 import math
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from companion.workflows.doctor import drivers as builds
+from companion.processes import Outcome
+from companion.workflows.doctor import drivers
 from companion.workflows.doctor.drivers import OVERRIDE, SHADOWING, WITHOUT_LIBRARY_PATH
-from companion.workflows.doctor.machine import Finding, Machine, Status
-from companion.workflows.doctor.probing import Outcome, probe_together
+from companion.workflows.doctor.machine import Finding, Machine, probe
 
 # Rounding alone gives about 1e-6, 0.0015 and 0.011. Attention scaled wrongly by a fifth gives 0.3.
 TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
@@ -88,18 +87,18 @@ def _cure_for_device(
     if amd and os.environ.get(OVERRIDE):
         real = next(iter(machine.amd_targets), None)
         cure = f"It fails under {OVERRIDE}. Drop that, and use a build made for {real or 'it'}."
-        return cure, [f"unset {OVERRIDE}", builds.for_amd(real)]
-    if kernels and not builds.has_kernels(target, kernels):
+        return cure, [f"unset {OVERRIDE}", drivers.for_amd(real)]
+    if kernels and not drivers.has_kernels(target, kernels):
         cure = f"This build has no kernels for {target}, only for {', '.join(kernels)}."
         if not amd:
             gpus = machine.nvidia or [(0, int(target[3:]) / 10)]
-            return f"{cure} Install one that has.", [builds.for_nvidia(gpus)]
-        if version := builds.override_for(target, kernels):
+            return f"{cure} Install one that has.", [drivers.for_nvidia(gpus)]
+        if version := drivers.override_for(target, kernels):
             cure += (
                 " Either borrow a close relative's with the override, or install the other build."
             )
-            return cure, [f"export {OVERRIDE}={version}", builds.for_amd(target)]
-        return f"{cure} No override suits it, so install one that has.", [builds.for_amd(target)]
+            return cure, [f"export {OVERRIDE}={version}", drivers.for_amd(target)]
+        return f"{cure} No override suits it, so install one that has.", [drivers.for_amd(target)]
 
     cure = "Read the driver's log, restart, and update the driver and PyTorch."
     commands = [f"sudo dmesg | grep -i {'amdgpu' if amd else 'xid'}"]
@@ -114,23 +113,20 @@ def judge_all_reduce(gpus: list[str], machine: Machine, seconds: float) -> Findi
     """Between the GPUs if there are several, and else between two processes on the CPU."""
     devices = gpus if len(gpus) > 1 else ["cpu", "cpu"]
     what = f"An all-reduce between {', '.join(gpus) if len(gpus) > 1 else 'two CPU processes'}"
-    loopback = {"Linux": "lo", "Darwin": "lo0"}.get(machine.system)
-    variables = {"GLOO_SOCKET_IFNAME": loopback} if loopback else {}
-    outcome = _all_reduce(devices, seconds, variables)
+    outcome = _all_reduce(devices, seconds, {})
     if not outcome.failure:
         message = f"{what} gives the right sums, with {outcome.results['library']}."
         return Finding("all-reduce", "ok", message)
 
     message = f"{what} {'hangs' if outcome.hung else 'fails'}: {outcome.failure}"
-    status: Status = "problem" if len(gpus) > 1 else "warning"
     if len(gpus) < 2:
         cure = (
             "Only --nproc needs it. Let Python through the firewall on loopback, and see that "
             "GLOO_SOCKET_IFNAME is unset or names an interface of this machine."
         )
-        return Finding("all-reduce", status, message, cure)
+        return Finding("all-reduce", "warning", message, cure)
 
-    if not _all_reduce(devices, seconds, variables | {"NCCL_P2P_DISABLE": "1"}).failure:
+    if not _all_reduce(devices, seconds, {"NCCL_P2P_DISABLE": "1"}).failure:
         cure = "It works with direct copies between the GPUs turned off, at some cost in speed."
         commands = ["export NCCL_P2P_DISABLE=1"]
     else:
@@ -141,10 +137,9 @@ def judge_all_reduce(gpus: list[str], machine: Machine, seconds: float) -> Findi
     if Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").total < 2**30:
         cure += " /dev/shm is under 1 GiB: start the container with --shm-size 8g."
     cure += " NCCL_DEBUG makes a run log each step, in its logs folder."
-    return Finding("all-reduce", status, message, cure, [*commands, "export NCCL_DEBUG=INFO"])
+    return Finding("all-reduce", "problem", message, cure, [*commands, "export NCCL_DEBUG=INFO"])
 
 
 def _all_reduce(devices: list[str], seconds: float, variables: dict[str, str]) -> Outcome:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        ranks = [[str(Path(folder, "meeting")), str(i), *devices] for i in range(len(devices))]
-        return probe_together("all_reduce", ranks, seconds, variables)
+    ranks = len(devices)
+    return probe(".probes:all_reduce", *devices, seconds=seconds, ranks=ranks, variables=variables)

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from companion.processes import Outcome
 from companion.workflows.doctor.machine import Finding, Machine
-from companion.workflows.doctor.probing import Outcome
 
 TORCH = "torch==2.13.0"
 ROCM_INDEX = "rocm7.2"

@@ -1,16 +1,23 @@
-"""What the operating system knows about the GPUs, whatever PyTorch makes of them.
-
-One thing that the doctor looked at.
-"""
+"""What the operating system and PyTorch each know about the GPUs, and the form of a finding."""
 
 import os
 import platform
 import re
 import subprocess
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import psutil
+
+from companion.errors import first_line
+from companion.processes import Outcome, call
+
+SECONDS_TO_IMPORT = 300  # a GPU build of PyTorch is gigabytes, perhaps on a network drive
+PCI_VENDORS = {"0x1002": "AMD", "0x10de": "NVIDIA"}
+PCI_GPU_CLASSES = ("0x03", "0x12")  # display controllers, and accelerators such as the MI300
 
 # A problem stops a default run or makes it wrong. A warning costs speed, or one feature.
 Status = Literal["ok", "skipped", "warning", "problem"]
@@ -18,6 +25,8 @@ Status = Literal["ok", "skipped", "warning", "problem"]
 
 @dataclass
 class Finding:
+    """One thing that the doctor looked at."""
+
     check: str
     status: Status
     message: str
@@ -36,12 +45,16 @@ def fit_to_share(text: str) -> str:
     return re.sub(r"\x1b\[[0-9;]*m|[\x00-\x1f\x7f-\x9f]", " ", text)
 
 
-PCI_VENDORS = {"0x1002": "AMD", "0x10de": "NVIDIA"}
-PCI_GPU_CLASSES = ("0x03", "0x12")  # display controllers, and accelerators such as the MI300
+def probe(function: str, *arguments: str, seconds: float, **options: Any) -> Outcome:
+    """`call` a function of this package. Once it has loaded, each stage may take `seconds`."""
+    name = f"{__package__}{function}"
+    return call(name, *arguments, seconds=seconds, seconds_to_start=SECONDS_TO_IMPORT, **options)
 
 
 @dataclass
 class Machine:
+    """What the operating system says, whatever PyTorch makes of it."""
+
     system: str = "Linux"
     cards: set[str] = field(default_factory=set)  # their makers, with or without a driver
     amd_targets: list[str] = field(default_factory=list)  # the largest GPU first
@@ -103,3 +116,42 @@ def _read(path: Path) -> str:
         return path.read_text(encoding="ascii", errors="replace").strip()
     except OSError:  # not Linux, or a container that was not given this GPU
         return ""
+
+
+def survey() -> Iterator[tuple[str, Any]]:
+    """A probe. Yield the build of PyTorch, and then the devices that it sees."""
+    import torch
+
+    build = {"version": torch.__version__, "cuda": torch.version.cuda, "rocm": torch.version.hip}
+    yield "imported", build
+    from companion.device import pick_devices
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = [torch.device("cuda", index) for index in range(count)]
+    if not gpus and (torch.version.cuda or torch.version.hip):
+        try:
+            torch.cuda.init()  # is_available() keeps the reason to itself
+        except Exception as error:
+            yield "why_no_gpu", first_line(error)
+    chosen = pick_devices()
+    yield "kernels", torch.cuda.get_arch_list()
+    yield "devices", [_describe(device, device in chosen) for device in gpus or chosen]
+
+
+def _describe(device: Any, trains: bool) -> dict[str, Any]:
+    import torch
+
+    from companion.device import describe, gfx_target, pick_dtype
+
+    memory, architecture = psutil.virtual_memory().total, None
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        memory, architecture = gpu.total_memory, gfx_target(device) or f"sm_{gpu.major}{gpu.minor}"
+    return {
+        "device": str(device),
+        "name": describe(device),
+        "architecture": architecture,
+        "memory": memory,
+        "trains": trains,
+        "dtype": str(pick_dtype("auto", device)).removeprefix("torch.") if trains else None,
+    }
