@@ -9,10 +9,10 @@ repository:
   branch: main
 
 only_build_toc_files: true
-exclude_patterns: [".*", ".*/**", "**/runs", runs, my-lessons, class-lessons, companion, tests]
+exclude_patterns: [".*", ".*/**", "**/runs", runs, my-lessons, class-lessons, companion, tests, tools]
 
 execute:
-  # companion.course.book.extension runs the lessons instead: it also notices a changed package.
+  # tools/extension.py runs the lessons instead: it also notices a changed package.
   execute_notebooks: "off"
   stderr_output: show
 
@@ -24,7 +24,8 @@ html:
   home_page_in_navbar: true
 
 sphinx:
-  extra_extensions: [sphinx-mathjax-offline, companion.course.book.extension]
+  extra_extensions: [sphinx-mathjax-offline]
+  local_extensions: {tools.extension: .}
   recursive_update: true
   config:
     project: Build a Llama

@@ -23,6 +23,5 @@ if __name__ == "__main__":
     import runpy
     from pathlib import Path
 
-    # Reach the installer directly: importing `companion` needs what is not installed yet.
-    sys.path.insert(0, str(Path(__file__).resolve().parent / "companion" / "course" / "book"))
-    runpy.run_module("bootstrap", run_name="__main__")
+    sys.path.insert(0, str(Path(__file__).resolve().parent))
+    runpy.run_module("tools.bootstrap", run_name="__main__")

@@ -48,6 +48,7 @@ def test_quickstart_runs_from_an_install(tmp_path, form):
     subprocess.run(copy, cwd=tmp_path, check=True)
     assert files_in(tmp_path / "mine") == files_in(installed / "course" / "bundled")
     assert (tmp_path / "mine/notebooks/0-start/train-a-llama.ipynb").is_file()
+    assert not (installed.parent / "tools").exists()
     if form == "wheel":  # git has only what is committed
         assert files_in(ROOT / "companion") <= files_in(installed)
 

@@ -13,14 +13,14 @@ from pathlib import Path
 
 import pytest
 
-from companion.course.book.bootstrap import torch_build
-from companion.course.book.bootstrap.environment import Environment, InstallError
-from companion.course.book.bootstrap.installer import Installer
-from companion.course.book.bootstrap.torch_build import TESTED_VERSION, Build
-from companion.course.book.server import serving
+from tools.bootstrap import torch_build
+from tools.bootstrap.environment import Environment, InstallError
+from tools.bootstrap.installer import Installer
+from tools.bootstrap.torch_build import TESTED_VERSION, Build
+from tools.server import serving
 
 ROOT = Path(__file__).parents[1]
-BOOTSTRAP = Path("companion/course/book/bootstrap")
+BOOTSTRAP = Path("tools/bootstrap")
 
 PYPROJECT = """
 [build-system]
@@ -91,6 +91,7 @@ def checkout(tmp_path, monkeypatch, closed_port):
     root, wheels = tmp_path / "my course é", tmp_path / "wheels"
     shutil.copytree(ROOT / BOOTSTRAP, root / BOOTSTRAP)
     shutil.copy(ROOT / "run.py", root)
+    shutil.copy(ROOT / "tools" / "__init__.py", root / "tools")
     (root / BOOTSTRAP.parent / "__main__.py").write_text(HANDED_OVER)
     (root / "pyproject.toml").write_text(PYPROJECT)
     (root / "backend.py").write_text(BACKEND)
@@ -157,7 +158,7 @@ def test_an_old_python_is_told_what_to_do():
 
 def test_the_installer_imports_only_the_standard_library():
     imported = set()
-    for file in [ROOT / "run.py", *(ROOT / BOOTSTRAP).glob("*.py")]:
+    for file in [ROOT / "run.py", ROOT / "tools" / "__init__.py", *(ROOT / BOOTSTRAP).glob("*.py")]:
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import):
                 imported |= {alias.name for alias in node.names}
@@ -165,7 +166,10 @@ def test_the_installer_imports_only_the_standard_library():
                 imported.add(node.module)
     assert {name.split(".")[0] for name in imported} <= sys.stdlib_module_names
     # run.py puts this folder first on the path, where a module could hide one of Python's.
-    beside = {path.stem for path in (ROOT / BOOTSTRAP.parent).glob("[!_]*.py")}
+    beside = {
+        path.relative_to(ROOT).parts[0].removesuffix(".py")
+        for path in (*ROOT.glob("*.py"), *ROOT.glob("*/__init__.py"))
+    }
     assert beside.isdisjoint(sys.stdlib_module_names)
 
 

@@ -8,7 +8,7 @@ from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 from companion.course.book import lesson
-from companion.course.book.project import Project
+from tools.project import Project
 
 COURSE = Project(Path(__file__).parents[2])
 ADDRESS = "https://github.com/example/course"

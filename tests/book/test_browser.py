@@ -2,13 +2,13 @@
 
 import pytest
 
-from companion.course.book import audit, browser, preview
-from companion.course.book.execute import refresh
-from companion.course.book.outputs import Outputs
-from companion.course.book.render import render
-from companion.course.book.server import serving
 from companion.errors import CompanionError
 from tests.book.sample import COURSE, code, course, notebook, prose, solution
+from tools import audit, browser, preview
+from tools.execute import refresh
+from tools.outputs import Outputs
+from tools.render import render
+from tools.server import serving
 
 pytestmark = pytest.mark.browser
 

@@ -1,7 +1,8 @@
 import pytest
 
-from companion.course.book import conventions, lesson
+from companion.course.book import lesson
 from tests.book.sample import COURSE, code, course, notebook, prose, replace, solution
+from tools import conventions
 
 NAME = "notebooks/part/first"
 LESSONS = sorted(

@@ -9,10 +9,11 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from companion.course.book import checks, execute, lesson
-from companion.course.book.outputs import Outputs, package_digest
+from companion.course.book import lesson
 from tests.book.sample import COURSE, code, course, notebook, prose
 from tests.helpers import has_ended, wait_until
+from tools import checks, execute
+from tools.outputs import Outputs, package_digest
 
 FIRST, SECOND = "notebooks/part/first", "notebooks/part/second"
 DETACH = """
@@ -97,7 +98,7 @@ def test_a_progress_bar_in_a_display_moves_ours():
 def test_an_interrupted_lesson_stops_its_trainer_and_saves_nothing(root):
     project = course(root, first=notebook(code(DETACH + "trainer.wait()")))
     pid = Outputs(project.build).work_folder(FIRST) / "pid"
-    command = [sys.executable, "-P", "-m", "companion.course.book"]
+    command = [sys.executable, "-P", "-m", "tools"]
     with subprocess.Popen(command, cwd=root, stderr=subprocess.PIPE, encoding="utf-8") as run:
         wait_until(lambda: pid.exists() or run.poll() is not None)
         run.terminate()

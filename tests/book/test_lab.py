@@ -10,10 +10,10 @@ from urllib.request import urlopen
 import pytest
 
 from companion.course.book import lesson
-from companion.course.book.lab import make_copies
-from companion.course.book.repository import stamp
 from tests.book.sample import ADDRESS, code, course, notebook, replace, solution
 from tests.helpers import wait_until
+from tools.lab import make_copies
+from tools.repository import stamp
 
 NAME = "notebooks/part/first"
 
@@ -85,7 +85,7 @@ def test_a_class_gets_no_solutions_even_after_the_teacher_made_copies(project, r
 def test_jupyterlab_serves_the_copies_with_this_python(project, root, tmp_path):
     settings = {"JUPYTER_CONFIG_DIR": str(tmp_path), "JUPYTER_DATA_DIR": str(tmp_path)}
     (tmp_path / "jupyter_lab_config.py").write_text("c.LabApp.open_browser = False")
-    command = [sys.executable, "-P", "-m", "companion.course.book", "lab"]
+    command = [sys.executable, "-P", "-m", "tools", "lab"]
     with subprocess.Popen(
         command, cwd=root, env=os.environ | settings, stderr=subprocess.PIPE, encoding="utf-8"
     ) as lab:

@@ -2,11 +2,12 @@
 
 import pytest
 
-from companion.course.book import execute, lesson, page, reading
-from companion.course.book.outputs import Outputs, Result
-from companion.course.book.repository import stamp
+from companion.course.book import lesson
 from companion.errors import CompanionError
 from tests.book.sample import ADDRESS, code, course, notebook, replace, solution
+from tools import execute, page, reading
+from tools.outputs import Outputs, Result
+from tools.repository import stamp
 
 FIRST, SECOND = "notebooks/part/first", "notebooks/part/second"
 
@@ -51,9 +52,9 @@ def test_only_what_changed_runs_again(project, events):
     assert settle(live, events) == ["render"]
     replace(project, SECOND, '"two"', '"three"')
     assert settle(live, events) == ["render", "three", "render"]
-    for unused in ("__pycache__/model.pyc", "course/book/page.py"):
-        (project.root / "companion" / unused).parent.mkdir(parents=True)
-        (project.root / "companion" / unused).touch()
+    for unused in ("companion/__pycache__/model.pyc", "tools/page.py"):
+        (project.root / unused).parent.mkdir(parents=True)
+        (project.root / unused).touch()
     assert settle(live, events) == []
     (project.root / "companion" / "recipe.yaml").write_text("steps: 2")
     assert settle(live, events) == ["one", "render", "three", "render"]

@@ -8,12 +8,12 @@ from urllib.parse import urlsplit
 import pytest
 
 from companion.course.book import lesson
-from companion.course.book.execute import refresh
-from companion.course.book.outputs import Outputs
-from companion.course.book.render import render
-from companion.course.book.server import serving
 from companion.errors import CompanionError
 from tests.book.sample import ADDRESS, code, course, notebook, page, prose
+from tools.execute import refresh
+from tools.outputs import Outputs
+from tools.render import render
+from tools.server import serving
 
 FIRST, SECOND = "notebooks/part/first", "notebooks/part/second"
 

@@ -8,10 +8,11 @@ import tomllib
 
 import pytest
 
-from companion.course.book import conventions, lesson, page
-from companion.course.book.__main__ import main
-from companion.course.book.repository import stamp
+from companion.course.book import lesson
 from tests.book.sample import ADDRESS, COURSE, course, notebook
+from tools import conventions, page
+from tools.__main__ import main
+from tools.repository import stamp
 
 NAME = "notebooks/part/first"
 
@@ -72,6 +73,13 @@ def test_stamping_reaches_every_lesson_and_can_be_undone(root):
     assert stamp(project, ADDRESS) == 0
     assert stamp(project, "") == 2
     assert [file.read_text(encoding="utf-8") for file in files] == before
+
+
+def test_the_documented_command_hands_over_to_the_tools(root):
+    project = course(root, first=notebook())
+    command = [sys.executable, "-P", "-m", "companion.course.book", "repository", ADDRESS]
+    subprocess.run(command, cwd=root, check=True)
+    assert project.repository() == ADDRESS
 
 
 def test_a_lesson_that_disagrees_with_the_config_is_caught(root):

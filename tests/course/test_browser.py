@@ -13,10 +13,10 @@ from playwright.sync_api import expect
 
 from companion import course
 from companion.course.book import lesson
-from companion.course.book.browser import chromium, find_chromium, visit
 from companion.course.book.kernel import own_kernel
 from companion.errors import CompanionError
 from tests.helpers import wait_until
+from tools.browser import chromium, find_chromium, visit
 
 pytestmark = pytest.mark.browser
 

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from companion.course.book.bootstrap import torch_build
 from companion.processes import Outcome
 from companion.workflows.doctor import drivers
 from companion.workflows.doctor.devices import judge_numbers
 from companion.workflows.doctor.drivers import judge_build
 from companion.workflows.doctor.machine import Machine, read_machine
+from tools.bootstrap import torch_build
 
 ROCM = {"version": "2.13.0+rocm7.2", "cuda": None, "rocm": "7.2.53211"}
 CUDA = {"version": "2.13.0+cu130", "cuda": "13.0", "rocm": None}

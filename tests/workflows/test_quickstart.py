@@ -3,12 +3,12 @@ import os
 
 import pytest
 
-from companion.course.book.checks import LESSONS_CACHE
 from companion.hub import find_model
 from companion.inference import load
 from companion.workflows.course_model import course_model
 from companion.workflows.quickstart import answer_rates
 from tests.helpers import assert_close, weights
+from tools.checks import LESSONS_CACHE
 
 BRIEF = ["steps=4", "batch_size=2", "eval_every=4", "seq_len=64"]
 

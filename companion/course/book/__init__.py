@@ -1,5 +1,1 @@
-"""Everything behind `python run.py`: install, execute the lessons, render and serve the book.
-
-This is private to the project's checkout. `python -m companion.course.book --help` lists the
-same commands, and three more for whoever writes or publishes lessons.
-"""
+"""Lessons as files, and the kernel that runs them. The book is built by the checkout's `tools/`."""

@@ -64,8 +64,6 @@ def package_digest(root: Path) -> str:
     files = {
         path.relative_to(package).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
         for path in package.rglob("[!.]*")
-        if path.is_file()
-        and "__pycache__" not in path.parts
-        and not path.is_relative_to(package / "course" / "book")
+        if path.is_file() and "__pycache__" not in path.parts
     }
     return digest(files)

@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from companion.course.book import conventions
-from companion.course.book.audit import audit, inaccessible
-from companion.course.book.browser import chromium, find_chromium, photograph, visit
-from companion.course.book.execute import refresh
-from companion.course.book.outputs import Outputs
-from companion.course.book.project import Project
-from companion.course.book.render import render_alone
-from companion.course.book.server import serving
 from companion.errors import CompanionError, did_you_mean
+from tools import conventions
+from tools.audit import audit, inaccessible
+from tools.browser import chromium, find_chromium, photograph, visit
+from tools.execute import refresh
+from tools.outputs import Outputs
+from tools.project import Project
+from tools.render import render_alone
+from tools.server import serving
 
 
 def preview(project: Project, notebook: Path) -> int:

@@ -20,8 +20,8 @@ from nbformat import NotebookNode
 from companion.console import note, progress
 from companion.course.book import lesson
 from companion.course.book.kernel import SECONDS_PER_CELL, own_kernel
-from companion.course.book.outputs import Outputs, Result, package_digest
-from companion.course.book.project import Project
+from tools.outputs import Outputs, Result, package_digest
+from tools.project import Project
 
 
 def refresh(project: Project, name: str, outputs: Outputs) -> str | None:
@@ -119,7 +119,8 @@ def _leaving_nothing_behind(client: NotebookClient) -> Iterator[None]:
 
     def kill(with_kernel: bool) -> None:
         with suppress(psutil.NoSuchProcess):
-            for process in [kernel] * with_kernel + kernel.children(recursive=True):
+            children = kernel.children(recursive=True)
+            for process in [kernel, *children] if with_kernel else children:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
 

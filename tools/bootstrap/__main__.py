@@ -12,7 +12,7 @@ from .environment import Environment, InstallError
 
 def main() -> int:
     arguments = reader_parser("python run.py")[0].parse_args()  # a typo should not cost an install
-    root = Path(__file__).resolve().parents[4]
+    root = Path(__file__).resolve().parents[2]
     environment = Environment(root)
     try:
         environment.prepare(arguments.command)
@@ -24,7 +24,7 @@ def main() -> int:
         return 130
 
     os.chdir(root)
-    command = [str(environment.python), "-m", "companion.course.book", *sys.argv[1:]]
+    command = [str(environment.python), "-m", "tools", *sys.argv[1:]]
     if os.name != "nt":
         os.execv(command[0], command)
     # Windows has no exec. Ctrl-C reaches the child too, so wait while it tidies up.

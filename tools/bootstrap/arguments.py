@@ -3,6 +3,25 @@
 from argparse import ArgumentParser
 from collections.abc import Callable
 
+# Each command's purpose, its one switch, and the switch's purpose.
+COMMANDS = {
+    "lab": (
+        "open your own copies of the lessons in JupyterLab",
+        "--no-solutions",
+        "make copies without solutions, for a class",
+    ),
+    "book": (
+        "serve the book, and fill in outputs as the lessons finish",
+        "--build",
+        "run every lesson, write _build/html and exit",
+    ),
+    "test": (
+        "run the linters, the type checker and the quick tests",
+        "--all",
+        "add the slow tests, every lesson, and the book",
+    ),
+}
+
 
 def reader_parser(program: str) -> tuple[ArgumentParser, Callable[[str, str], ArgumentParser]]:
     """The parser, and a function that adds a command to it."""
@@ -17,13 +36,6 @@ def reader_parser(program: str) -> tuple[ArgumentParser, Callable[[str, str], Ar
     def add(name: str, purpose: str) -> ArgumentParser:
         return commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
 
-    add("lab", "open your own copies of the lessons in JupyterLab").add_argument(
-        "--no-solutions", action="store_true", help="make copies without solutions, for a class"
-    )
-    add("book", "serve the book, and fill in outputs as the lessons finish").add_argument(
-        "--build", action="store_true", help="run every lesson, write _build/html and exit"
-    )
-    add("test", "run the linters, the type checker and the quick tests").add_argument(
-        "--all", action="store_true", help="add the slow tests, every lesson, and the book"
-    )
+    for name, (purpose, switch, effect) in COMMANDS.items():
+        add(name, purpose).add_argument(switch, action="store_true", help=effect)
     return parser, add

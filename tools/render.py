@@ -10,8 +10,8 @@ from pathlib import Path
 import yaml
 from filelock import FileLock
 
-from companion.course.book.project import Project
 from companion.errors import CompanionError
+from tools.project import Project
 
 RENDER_ONLY = "_COMPANION_RENDER_ONLY"  # tells the extension to leave waiting lessons waiting
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from companion.console import note
 from companion.course.book import lesson
 from companion.course.book.kernel import own_kernel
-from companion.course.book.project import Project
 from companion.errors import CompanionError, require
+from tools.project import Project
 
 
 def open_lab(project: Project, solutions: bool) -> int:

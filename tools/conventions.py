@@ -10,7 +10,7 @@ import nbformat
 from nbformat import NotebookNode
 
 from companion.course.book import lesson
-from companion.course.book.project import Project
+from tools.project import Project
 
 
 def problems(project: Project, name: str) -> list[str]:

@@ -7,8 +7,8 @@ from urllib.parse import unquote, urlsplit
 
 from playwright.sync_api import Locator, Page
 
-from companion.course.book.browser import DESKTOP, PHONE, Visit
 from companion.errors import require
+from tools.browser import DESKTOP, PHONE, Visit
 
 # The nearest element around a slider that also holds something to look at.
 WIDGET = """slider => {

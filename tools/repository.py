@@ -7,9 +7,9 @@ itself has to know where to install the course from.
 import re
 
 from companion.course.book import lesson
-from companion.course.book.project import Project, web_address
 from companion.errors import CompanionError
 from companion.files import write_text
+from tools.project import Project, web_address
 
 URL_SETTING = re.compile(r"^(repository:.*\n(?:[ #].*\n)*? +url:).*$", re.MULTILINE)
 

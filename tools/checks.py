@@ -15,10 +15,10 @@ from nbformat import NotebookNode
 from companion.console import note
 from companion.course.book import lesson
 from companion.course.book.kernel import SECONDS_PER_CELL, own_kernel
-from companion.course.book.outputs import Outputs, Result, package_digest
-from companion.course.book.project import Project
-from companion.course.book.render import render
 from companion.errors import CompanionError
+from tools.outputs import Outputs, Result, package_digest
+from tools.project import Project
+from tools.render import render
 
 LINT_IMPORTS = "from importlinter.cli import lint_imports_command; lint_imports_command()"
 QUICK, SLOW = "not slow and not browser and not gpu", "(slow or gpu) and not browser"

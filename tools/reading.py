@@ -9,12 +9,12 @@ from pathlib import Path
 
 from companion.console import note, warn
 from companion.course.book import lesson
-from companion.course.book.execute import refresh
-from companion.course.book.outputs import Outputs, code_digest, package_digest
-from companion.course.book.project import Project
-from companion.course.book.render import render
-from companion.course.book.server import serving
 from companion.errors import CompanionError
+from tools.execute import refresh
+from tools.outputs import Outputs, code_digest, package_digest
+from tools.project import Project
+from tools.render import render
+from tools.server import serving
 
 PORT = 8000
 

@@ -10,7 +10,7 @@ import nbformat
 from nbformat import NotebookNode
 
 from companion.course.book import lesson
-from companion.course.book.outputs import Result
+from tools.outputs import Result
 
 COLAB = "https://colab.research.google.com"
 GITHUB = "https://github.com/"

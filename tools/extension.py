@@ -16,12 +16,13 @@ from sphinx.environment import BuildEnvironment
 from sphinx.util import logging
 
 import companion
-from companion.course.book import lesson, page, reference
-from companion.course.book.execute import refresh
-from companion.course.book.outputs import Outputs
-from companion.course.book.project import Project
-from companion.course.book.render import RENDER_ONLY
+from companion.course.book import lesson
 from companion.files import digest
+from tools import page, reference, surface
+from tools.execute import refresh
+from tools.outputs import Outputs
+from tools.project import Project
+from tools.render import RENDER_ONLY
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +77,7 @@ def compose_page(app: Sphinx, name: str, source: list[str]) -> None:
         for pattern in ("*.py", "*.yaml"):
             for file in Path(companion.__file__).parent.rglob(pattern):
                 app.env.note_dependency(str(file))
+        app.env.note_dependency(str(surface.LIST))
 
 
 def drop_thebe(app: Sphinx, name: str, template: str, context: dict[str, Any], _: Any) -> None:

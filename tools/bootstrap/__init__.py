@@ -1,0 +1,4 @@
+"""What `run.py` does before anything is installed.
+
+These modules use only the standard library.
+"""
