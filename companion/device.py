@@ -27,7 +27,7 @@ def pick_devices(devices: str | list[int] = "auto") -> list[torch.device]:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     apple = torch.backends.mps.is_available()
     if devices == "auto":
-        devices = "cuda" if gpus else "mps" if apple else "cpu"
+        devices = "cuda" if gpus else ("mps" if apple else "cpu")
     if devices == "cpu" or (devices == "mps" and apple):
         return [torch.device(str(devices))]
     wanted = devices if isinstance(devices, list) else list(range(gpus))
@@ -102,7 +102,7 @@ def collective_library(device: torch.device) -> str:
 
 
 def seed_device(device: torch.device, seed: int) -> None:
-    """`torch.manual_seed`, which on a CPU spends a millisecond on devices that are not there."""
+    """Seed a device. On a CPU, `torch.manual_seed` would spend a millisecond seeding others."""
     if device.type == "cpu":
         torch.default_generator.manual_seed(seed)
     else:

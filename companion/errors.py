@@ -27,7 +27,7 @@ def first_line(error: BaseException) -> str:
 
 
 def how_to_install(extra: str) -> str:
-    """With -e, since a plain install would swap the checkout in .venv for a copy of it."""
+    """The cure for a missing extra. Without -e, pip would swap the checkout for a copy of it."""
     return f'In the project\'s folder, run: pip install -e ".[{extra}]"'
 
 

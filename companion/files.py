@@ -1,6 +1,6 @@
-"""Where the cache lives, and how to write so that a crash never leaves half a file.
+"""Where the cache lives, and how to read and write files so that a crash never leaves half of one.
 
-Logs with one JSON object on each line, which one process writes while others read.
+A run's logs hold one JSON object, a record, on each line. One process writes while others read.
 """
 
 import hashlib
@@ -41,8 +41,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def refuse_newer(record: dict[str, Any], known: int, kind: str, folder: Path) -> None:
-    """A format that we do not know could be misread, and then overwritten."""
-    if (version := record.get("format_version")) not in range(1, known + 1):
+    """Raise for a format version that we do not know: we could misread and then overwrite it."""
+    version = record.get("format_version")
+    if version not in range(1, known + 1):
         raise CompanionError(
             f"{folder} has {kind} format {version}, and this version of companion reads up to "
             f"{known}. Update companion."

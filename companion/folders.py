@@ -52,6 +52,7 @@ def new_folder(path: Path, listed: bool = True) -> Iterator[Path]:
 
 
 def _move_theirs(old: Path, new: Path) -> None:
+    """Move into the new folder whatever someone else had put in the old one."""
     for entry in not_ours(old):
         target = new / entry.name
         if target.exists():
@@ -85,13 +86,14 @@ def was_written_by_us(folder: Path) -> bool:
 def not_ours(folder: Path) -> list[Path]:
     """What we did not write, or what has been changed since we did."""
     entries = [entry for entry in sorted(folder.iterdir()) if entry.name != LISTING]
-    if (listing := _listing(folder)) is None:
+    listing = _listing(folder)
+    if listing is None:
         return [entry for entry in entries if not USUAL_FILES.fullmatch(entry.name)]
     return [e for e in entries if not e.is_file() or listing.get(e.name) != _checksum(e)]
 
 
 def damaged_file(folder: Path) -> Path | None:
-    """A file that is missing, or whose bytes are not those written. Settings may be edited."""
+    """The first listed file that is missing or changed. An edited settings file does not count."""
     for name, checksum in (_listing(folder) or {}).items():
         file = folder / name
         if not file.is_file() or (checksum != _checksum(file) and not _is_readable_text(file)):
@@ -112,7 +114,7 @@ def _listing(folder: Path) -> dict[str, str] | None:
 
 
 def _checksum(file: Path) -> str:
-    """CRC-32 finds any accident, at several times the speed of SHA-256."""
+    """CRC-32, which finds accidental damage at several times the speed of SHA-256."""
     crc = 0
     with file.open("rb") as stream:
         while block := stream.read(2**20):
@@ -121,6 +123,7 @@ def _checksum(file: Path) -> str:
 
 
 def _free(path: Path) -> Path:
+    """`path` or, if that is taken, the first of `path-2`, `path-3`, ... that is not."""
     numbered = (path.with_name(f"{path.name}-{n}") for n in itertools.count(2))
     return next(name for name in itertools.chain([path], numbered) if not name.exists())
 

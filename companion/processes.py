@@ -174,9 +174,10 @@ class Call(Child):
     def outcome(self) -> Outcome:
         """How it stood when it was last polled or waited for."""
         outcome = Outcome(dict(line["result"] for line in self._lines() if "result" in line))
-        if ending := self.ending():
-            outcome.failure = ending.get("error", "")
-        elif self.returncode is not None:
+        ending = self.ending()
+        if "error" in ending:
+            outcome.failure = ending["error"]
+        elif self.returncode is not None and (self.returncode or "done" not in ending):
             how = f"ended with status {self.returncode}"
             with suppress(ValueError):  # the status of a process that was killed is -signal
                 outcome.signal = signal.Signals(-self.returncode).name

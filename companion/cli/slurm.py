@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,14 +12,14 @@ from typer import Option
 from companion.cli.training import AsJson, Overrides, RecipeName
 from companion.console import note
 from companion.errors import CompanionError
-from companion.launch.slurm import Job, write_script
-from companion.launch.slurm import queue as submitting
+from companion.launch.slurm import Job, queue, write_script
 
 commands = typer.Typer(rich_markup_mode=None)
 
 
 @commands.command()
 def slurm(
+    context: typer.Context,
     recipe: RecipeName,
     nodes: Annotated[int, Option(help="How many machines.")],
     out: Annotated[Path, Option(help="The run's folder. Every node must see it.")],
@@ -56,7 +57,9 @@ def slurm(
     env: Annotated[
         list[str] | None, Option(metavar="NAME=VALUE", help="A variable. Can be repeated.")
     ] = None,
-    module: Annotated[list[str] | None, Option(help="A module to load. Can be repeated.")] = None,
+    modules: Annotated[
+        list[str] | None, Option("--module", help="A module to load. Can be repeated.")
+    ] = None,
     setup: Annotated[
         list[str] | None,
         Option(help="A line of bash, run as written after the modules load. Can be repeated."),
@@ -73,36 +76,17 @@ def slurm(
         Literal["rocm", "cuda"] | None,
         Option(help="Whose GPUs the container gets. Default: what the image's name says."),
     ] = None,
-    mount: Annotated[
-        list[Path] | None, Option(help="Another path for the container to see. Can be repeated.")
+    mounts: Annotated[
+        list[Path] | None,
+        Option("--mount", help="Another path for the container to see. Can be repeated."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a Slurm job script for a recipe. It saves before the time limit, and resumes."""
-    job = Job(
-        nodes=nodes,
-        gpus_per_node=gpus_per_node,
-        nproc_per_node=nproc_per_node,
-        cpus_per_node=cpus_per_node,
-        mem=mem,
-        exclusive=exclusive,
-        partition=partition,
-        account=account,
-        time=time,
-        warn_seconds=warn_seconds,
-        max_requeues=max_requeues,
-        name=name,
-        sbatch=sbatch or [],
-        env=dict(map(_variable, env or [])),
-        modules=module or [],
-        setup=setup or [],
-        conda=conda,
-        venv=venv,
-        podman=podman,
-        apptainer=apptainer,
-        gpu_kind=gpu_kind,
-        mounts=mount or [],
-    )
+    # Each field of a Job is the option of the same name.
+    options = {field.name: context.params[field.name] for field in fields(Job)}
+    options["env"] = dict(map(_variable, env or []))
+    job = Job(**options)
     script = write_script(recipe, *overrides or [], out=out, job=job)
     if not job.gpus and not job.nproc_per_node:
         note("With no --gpus-per-node, the job asks for no GPU and runs one process on each node.")
@@ -114,12 +98,13 @@ def slurm(
     if not submit:
         note("Submit it with sbatch or --submit. If the nodes are offline, `prepare` first.")
         return report(None)
-    if (at_hand := submitting.salloc_nodes()) >= nodes:
+    at_hand = queue.salloc_nodes()
+    if at_hand >= nodes:
         report(os.environ["SLURM_JOB_ID"])
         os.execvp("bash", ["bash", str(script)])
     if at_hand:
         note(f"This allocation has {at_hand} of the {nodes} nodes, so the job goes to the queue.")
-    report(submitting.submit(script))
+    report(queue.submit(script))
     note(f"Submitted {script}. Its output goes to {script.parent / 'logs' / 'launch.log'}.")
 
 

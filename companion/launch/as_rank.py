@@ -78,6 +78,7 @@ def train_as_rank(recipe: Recipe, out: str | Path) -> str | None:
 
 
 def _check_launcher(recipe: Recipe) -> None:
+    """Refuse an accelerate file that asks for an engine which the run would not use."""
     for engine in ("deepspeed", "fsdp"):
         asked = os.environ.get(f"ACCELERATE_USE_{engine.upper()}", "").lower() == "true"
         if asked and recipe.trainer == "companion" and recipe.backend_for(1) != engine:
@@ -100,7 +101,7 @@ def _own_device(recipe: Recipe) -> torch.device:
 
 
 def _wait_for(store: dist.Store, key: str) -> bytes | None:
-    """With no time limit, since packing a corpus can take hours."""
+    """The key's value, once rank 0 sets it. There is no time limit: packing can take hours."""
     with suppress(dist.DistError):  # the store may end with rank 0, which has said why
         while not store.check([key]):
             time.sleep(0.1)
@@ -116,7 +117,7 @@ def _train_beside_rank_0(run: RunFolder, devices: list[torch.device], rank: int)
 
 
 def _end_if_another_fails(run: RunFolder) -> None:
-    """NCCL would wait half an hour for a rank that has gone, and the status would not say why."""
+    """Record a rank's failure and exit. NCCL would wait half an hour for the rank that has gone."""
     while not run.rank_errors():
         time.sleep(1)
     time.sleep(SECONDS_TO_NOTICE)

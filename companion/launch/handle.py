@@ -1,6 +1,6 @@
-"""`Run`: watch, wait for or stop a trainer, from any process that can see its folder.
+"""`launch()` starts `companion train` as a process that outlives the notebook, and returns a `Run`.
 
-`launch()`: start `companion train` as a process that outlives the notebook.
+A `Run` watches, waits for or stops a trainer, from any process that can see its folder.
 """
 
 import shlex
@@ -75,11 +75,12 @@ class Run:
     def wait(self, timeout: float | None = None) -> Self:
         """Block until the run ends. If it failed, raise the failing rank's own error."""
         self._until_over(timeout)
-        if (job := self._folder.job()) and self.state in ("failed", "killed"):
+        job, state = self._folder.job(), self.state
+        if job and state in ("failed", "killed"):
             raise TrainingFailed(self._slurm.why_it_failed(job))
-        if self.state == "failed":
+        if state == "failed":
             raise TrainingFailed(self._folder.read_status()["error"])
-        if self.state == "killed":
+        if state == "killed":
             raise TrainingFailed(
                 f"The trainer in {self.path} was killed. If nobody did that, the machine may be "
                 "out of memory: lower micro_batch_size. Launch the same recipe again to resume."
@@ -117,7 +118,8 @@ class Run:
     def _until_over(self, timeout: float | None, stopping: bool = False) -> None:
         began = time.monotonic()
         while not self._over():
-            if stopping and (job := self._folder.job()):
+            job = self._folder.job()
+            if stopping and job:
                 self._slurm.ask_to_stop(job)
             if timeout is not None and time.monotonic() - began > timeout:
                 raise TimeoutError(f"The run in {self.path} is still going after {timeout} s.")
@@ -156,16 +158,13 @@ def launch(
     join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
     print("$", join(["companion", *arguments]), flush=True)
 
-    def started() -> float | None:
-        return run.read_status()["started"] if run.exists() else None
-
-    before = started()
+    before = run.started()
     trainer = start_detached([sys.executable, "-m", "companion", *arguments], run.launch_log)
 
     # Stay until the trainer has taken the folder, so that a refusal is raised in this cell.
-    while is_alive(trainer) and started() == before:
+    while is_alive(trainer) and run.started() == before:
         time.sleep(0.05)
     output = run.launch_output()
-    if started() == before and ("Error: " in output or not run.model.exists()):
+    if run.started() == before and ("Error: " in output or not run.model.exists()):
         raise CompanionError(output.removeprefix("Error: ").rpartition("\nError: ")[2].strip())
     return Run(out)

@@ -1,10 +1,7 @@
-"""A run's progress as a bar in a terminal, or as occasional lines in a log.
+"""Show a run's progress: as a bar in a terminal, as lines in a log, or as HTML in a notebook.
 
-Loss curves as SVG.
-
-They are redrawn every second, on the cores that are training. Matplotlib would slow the run down.
-
-A run's progress in a notebook: a bar, the loss curves and the newest sample, kept fresh.
+A notebook's loss curves are redrawn every second, on the cores that are training. They are written
+as SVG by hand, because Matplotlib would slow the run down.
 """
 
 import math
@@ -20,12 +17,19 @@ from companion.console import note, progress
 from companion.files import Tail, read_json, read_records
 from companion.run import RunFolder
 
+# A chart's size, and the edges of the plot inside it.
+WIDTH, HEIGHT = 480, 230
+LEFT, RIGHT, TOP, BOTTOM = 46, 462, 26, 190
+BLUE, ORANGE = "#3b8fd4", "#e07b1a"
+MOST_POINTS = 400
+
 
 def describe_run(run: RunFolder) -> str:
     env = read_json(run.env)
     count = f"{env['world_size']} × " if env["world_size"] > 1 else ""
     size = f"{env['parameters']:,} parameters"
-    if (trained := env.get("trained_parameters")) not in (None, env["parameters"]):
+    trained = env.get("trained_parameters")
+    if trained not in (None, env["parameters"]):
         size = f"{trained:,} parameters (the model has {env['parameters']:,})"
     return f"{size} on {count}{env['devices'][0]}, in {env['dtype']}"
 
@@ -38,7 +42,7 @@ def describe_step(record: dict[str, Any], steps: int) -> str:
 
 
 def _scores(record: dict[str, Any], prefix: str, digits: int) -> str:
-    """GRPO's loss says little about progress, so its reward stands in."""
+    """The loss and any accuracy, as text. For GRPO the reward, since its loss says little."""
     names = ["reward"] if f"{prefix}reward" in record else ["loss", "accuracy"]
     keys = [prefix + name for name in names if prefix + name in record]
     return ", ".join(f"{key} {record[key]:.{digits}f}" for key in keys)
@@ -47,6 +51,7 @@ def _scores(record: dict[str, Any], prefix: str, digits: int) -> str:
 def follow_in_terminal(
     run: RunFolder, over: Callable[[], bool], pause: Callable[[float], object] = time.sleep
 ) -> None:
+    """Show the steps, validations and samples as they come, until `over()` is true."""
     while run.read_status()["state"] == "preparing" and not over():
         pause(0.1)
     status = run.read_status()
@@ -70,26 +75,23 @@ def follow_in_terminal(
 
 
 def _printable(text: str) -> str:
-    """An untrained model writes control characters, which a terminal would obey."""
+    """A sample in up to three lines, without the control characters that a terminal would obey."""
     visible = "".join(c if c.isprintable() else " " for c in text)
     return textwrap.indent(textwrap.fill(visible, 96, max_lines=3, placeholder=" ..."), "    ")
 
 
-WIDTH, HEIGHT = 480, 230
-LEFT, RIGHT, TOP, BOTTOM = 46, 462, 26, 190
-BLUE, ORANGE = "#3b8fd4", "#e07b1a"
-MOST_POINTS = 400
-
-
 def loss_curves(metrics: list[dict[str, Any]], steps: int) -> str:
-    """With preference pairs, their accuracy too. For GRPO the reward, as its loss says nothing."""
+    """SVG charts of the loss and any accuracy. For GRPO the reward, since its loss says little."""
     logged = {name.removeprefix("val_") for record in metrics[:2] for name in record}
-    names = ["reward"] if "reward" in logged else ["loss", *{"accuracy"} & logged]
+    names = ["loss", "accuracy"] if "accuracy" in logged else ["loss"]
+    if "reward" in logged:
+        names = ["reward"]
     return "".join(_chart(metrics, steps, name) for name in names)
 
 
 def _chart(metrics: list[dict[str, Any]], steps: int, name: str) -> str:
-    train, val = ([(m["step"], m[k]) for m in metrics if k in m] for k in (name, f"val_{name}"))
+    train = [(m["step"], m[name]) for m in metrics if name in m]
+    val = [(m["step"], m[f"val_{name}"]) for m in metrics if f"val_{name}" in m]
     train = train[:: 1 + len(train) // MOST_POINTS] + train[-1:]
     values = [0, 1 if name == "accuracy" else 1e-3, *(value for _, value in train + val)]
     lowest, highest = min(values), max(values)
@@ -142,7 +144,7 @@ def in_notebook() -> bool:
 
 
 def follow_in_notebook(run: RunFolder, state: Callable[[], str], over: Callable[[], bool]) -> None:
-    """It is plain HTML, so the last picture stays in a saved notebook and in the book."""
+    """Redraw one output every second. It is plain HTML, so it stays in a saved notebook."""
     from IPython.display import DisplayHandle
 
     def picture() -> dict[str, str]:
@@ -157,6 +159,7 @@ def follow_in_notebook(run: RunFolder, state: Callable[[], str], over: Callable[
 
 
 def as_html(run: RunFolder, state: str) -> str:
+    """A run's state, a bar, its loss curves and its newest sample."""
     status = run.read_status() if run.exists() else {}  # a job in Slurm's queue has none yet
     metrics = read_records(run.metrics)
     title = f"<b>{escape(run.path.name)}</b>: {state}"
@@ -166,7 +169,8 @@ def as_html(run: RunFolder, state: str) -> str:
 
     steps, newest = status["steps"], metrics[-1]
     detail = describe_step(newest, steps)
-    if state == "running" and (done := newest["step"] - status["first_step"]) > 0:
+    done = newest["step"] - status["first_step"] if state == "running" else 0
+    if done > 0:
         seconds = (time.time() - status["training_since"]) * (steps - newest["step"]) / done
         detail += f", {timedelta(seconds=round(seconds))} left"
     parts = [

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -17,6 +18,8 @@ from companion.errors import TrainingFailed
 from companion.files import write_json
 from companion.launch.slurm import Job, write_script
 from companion.launch.slurm.job import for_bash, for_torchrun
+from companion.launch.slurm.script import paths_in
+from companion.recipe.reading import PATH_KEYS
 from companion.run import RunFolder, SlurmJob
 from tests.helpers import SMALL, train
 
@@ -127,6 +130,15 @@ def test_a_container_gets_the_gpus_and_every_path(tmp_path, run_script, options,
     wanted = [tmp_path / "here", tmp_path / "my data", tmp_path / "scratch" / "a"]
     assert {*map(str, wanted), os.environ["COMPANION_CACHE"]} <= mounts
     assert str(tmp_path) not in mounts
+
+
+@pytest.mark.parametrize("key", PATH_KEYS)
+def test_a_container_sees_the_folder_of_every_path_in_a_recipe(tmp_path, key):
+    (tmp_path / "corpus.idx").touch()
+    for name in ("corpus.idx", "corpus"):  # the second is how Megatron names a pair of files
+        settings = dict.fromkeys(PATH_KEYS) | {key: str(tmp_path / name)}
+        recipe = SimpleNamespace(settings=settings.copy, grpo=SimpleNamespace(reward=None))
+        assert list(paths_in(recipe)) == [tmp_path]
 
 
 def test_the_command_writes_what_it_is_asked_for(cli):

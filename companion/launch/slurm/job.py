@@ -1,6 +1,7 @@
 """What to ask Slurm for, and what to set up on the nodes.
 
-Three programs read a value in a job script, and each has its own special characters.
+sbatch, bash and torchrun each read parts of a job script, and each has special characters of its
+own. The functions at the end quote a value for them.
 """
 
 import re
@@ -12,47 +13,12 @@ from typing import Literal
 
 from companion.errors import CompanionError
 
-CONTROL = re.compile(r"[\x00-\x1f\x7f]")
-
-
-def for_bash(value: object) -> str:
-    """One word, on one line: sbatch would obey a second line that began with `#PBS`."""
-    text = str(value)
-    if not CONTROL.search(text):
-        return shlex.quote(text)
-    text = text.replace("\\", "\\\\").replace("'", "\\'")
-    return "$'" + CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text) + "'"
-
-
-def for_torchrun(value: object) -> str:
-    """In a rank's arguments, torchrun fills in `$local_rank` and reads `$$` as `$`."""
-    return for_bash(str(value).replace("$", "$$"))
-
-
-def directive(name: str, value: object = None) -> str:
-    """A `#SBATCH` line. Nothing expands there, and a backslash escapes even inside quotes."""
-    if value is None:
-        return f"#SBATCH --{name}"
-    text = str(value)
-    if found := CONTROL.search(text) or re.search("hetjob|packjob", text, re.IGNORECASE):
-        raise CompanionError(
-            f"Slurm cannot take {found[0]!r} in a #SBATCH line, and --{name} would be {text!r}. "
-            "Choose a name without it."
-        )
-    if not re.fullmatch(r"[\w@%+=:,./-]+", text, re.ASCII):
-        text = '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
-    return f"#SBATCH --{name}={text}"
-
-
-def file_pattern(path: str) -> str:
-    """The `--output` that names this very file. `%` starts a pattern, unless there is a `\\`."""
-    return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
-
-
 CPUS_PER_GPU = 4
 WARN_SECONDS = 300
 EARLIEST = 60  # Slurm may send its warning this many seconds before it is due
+# The options of sbatch that the script depends on, and that --sbatch may not set.
 OURS = ("nodes", "ntasks", "ntasks-per-node", "output", "error", "signal", "array", "wrap")
+CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,11 +50,11 @@ class Job:
     mounts: Sequence[str | Path] = ()
 
     def __post_init__(self) -> None:
-        lowest = {"nodes": 1, "nproc_per_node": 1, "cpus_per_node": 1, "warn_seconds": 1}
-        for key, least in (lowest | {"max_requeues": 0}).items():
-            value = getattr(self, key)
+        for key in ("nodes", "nproc_per_node", "cpus_per_node", "warn_seconds", "max_requeues"):
+            value, flag = getattr(self, key), key.replace("_", "-")
+            least = 0 if key == "max_requeues" else 1
             if value is not None and (not isinstance(value, int) or value < least):
-                raise CompanionError(f"{_flag(key)} must be a whole number from {least}: {value!r}")
+                raise CompanionError(f"--{flag} must be a whole number from {least}: {value!r}")
         for key in ("sbatch", "modules", "setup", "mounts"):
             if isinstance(getattr(self, key), str):
                 raise CompanionError(f"`{key}` takes a list, as in [{getattr(self, key)!r}].")
@@ -104,9 +70,7 @@ class Job:
         for name in self.env:
             if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
                 raise CompanionError(f"--env: {name!r} is not a name that a variable can have.")
-        if len([where for where in (self.conda, self.venv, self.image) if where]) > 1 or (
-            self.podman and self.apptainer
-        ):
+        if sum(map(bool, (self.conda, self.venv, self.podman, self.apptainer))) > 1:
             raise CompanionError("Give only one of --conda, --venv, --podman and --apptainer.")
         if self.mounts and not self.image:
             raise CompanionError("--mount is for a container. Add --podman or --apptainer.")
@@ -124,7 +88,7 @@ class Job:
         return self.podman or self.apptainer
 
     def directives(self, folder: Path, log: Path) -> list[str]:
-        """Slurm starts one task on each node. That task is torchrun, which starts the ranks."""
+        """The `#SBATCH` lines. Each node gets one task: torchrun, which starts the ranks."""
         cpus = self.cpus_per_node or (0 if self.exclusive else CPUS_PER_GPU * self.gpus)
         values = {
             "job-name": self.name or folder.name,
@@ -145,6 +109,7 @@ class Job:
         return [*lines, directive("requeue"), *map(_extra, self.sbatch)]
 
     def _warning(self) -> int:
+        """How many seconds before the time limit Slurm is to send its warning."""
         limit = _seconds(str(self.time)) if self.time else 0
         if self.warn_seconds is None:
             return min(WARN_SECONDS, limit // 4 or WARN_SECONDS)
@@ -154,10 +119,6 @@ class Job:
                 f"may warn {EARLIEST} s sooner still. Lower it, or raise --time."
             )
         return self.warn_seconds
-
-
-def _flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
 
 
 def _seconds(time: str) -> int:
@@ -184,3 +145,38 @@ def _extra(option: str) -> str:
     if found[1] in OURS:
         raise CompanionError(f"The script depends on its own --{found[1]}, so leave that out.")
     return directive(found[1], found[2])
+
+
+def for_bash(value: object) -> str:
+    """Quote a value as one word, on one line: sbatch would obey a line that began with `#PBS`."""
+    text = str(value)
+    if not CONTROL.search(text):
+        return shlex.quote(text)
+    text = text.replace("\\", "\\\\").replace("'", "\\'")
+    return "$'" + CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text) + "'"
+
+
+def for_torchrun(value: object) -> str:
+    """Quote a rank's argument, in which torchrun fills in `$local_rank` and reads `$$` as `$`."""
+    return for_bash(str(value).replace("$", "$$"))
+
+
+def directive(name: str, value: object = None) -> str:
+    """A `#SBATCH` line. Nothing expands there, and a backslash escapes even inside quotes."""
+    if value is None:
+        return f"#SBATCH --{name}"
+    text = str(value)
+    found = CONTROL.search(text) or re.search("hetjob|packjob", text, re.IGNORECASE)
+    if found:
+        raise CompanionError(
+            f"Slurm cannot take {found[0]!r} in a #SBATCH line, and --{name} would be {text!r}. "
+            "Choose a name without it."
+        )
+    if not re.fullmatch(r"[\w@%+=:,./-]+", text, re.ASCII):
+        text = '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    return f"#SBATCH --{name}={text}"
+
+
+def file_pattern(path: str) -> str:
+    """The `--output` that names this very file. `%` starts a pattern, unless there is a `\\`."""
+    return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")

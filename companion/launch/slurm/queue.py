@@ -1,6 +1,6 @@
-"""Hand a job script to Slurm.
+"""Hand a job script to Slurm, and follow the job on behalf of a `Run`.
 
-The Slurm side of a `Run`. A job outlasts its trainers: it queues before and between them.
+One job may start several trainers in turn, and it waits in the queue before each.
 """
 
 import os
@@ -17,6 +17,14 @@ from companion.run import LIVE_STATES, RunFolder, SlurmJob, squeue
 
 # Of Slurm's variables, these say where the cluster is. The rest describe the job that we are in.
 KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+SECONDS_BETWEEN_QUESTIONS = 5  # everybody on the cluster shares one controller
+ON_THE_NODES = ("RUNNING", "COMPLETING")
+CANCELLED = 143  # the script's exit status after SIGTERM
+LINES_OF_LOG = 15
+# From torchrun's summary. A rank that has lost the others may abort, or be sent SIGTERM.
+KILLED_RANK = re.compile(
+    r"Root Cause.*\n.*\n.*\n +host +: (\S+)\n +rank +: (\d+).*\n.*\((SIGKILL|SIGSEGV|SIGBUS)\)"
+)
 
 
 def submit(script: str | Path) -> str:
@@ -52,7 +60,8 @@ def submit(script: str | Path) -> str:
         )
     if reply.stderr.strip():
         note(reply.stderr.strip())
-    if (job := run.job()) is None or job.job != numbers[-1]:  # unless it has already started
+    job = run.job()
+    if job is None or job.job != numbers[-1]:  # a job that has started has written this itself
         run.write_job(SlurmJob(numbers[-1], batch=True, before=before, exit=None))
     return numbers[-1]
 
@@ -69,18 +78,11 @@ def salloc_nodes() -> int:
     return 0
 
 
-SECONDS_BETWEEN_QUESTIONS = 5  # everybody on the cluster shares one controller
-ON_THE_NODES = ("RUNNING", "COMPLETING")
-CANCELLED = 143  # the script's exit status after SIGTERM
-LINES_OF_LOG = 15
-# From torchrun's summary. A rank that has lost the others may abort, or be sent SIGTERM.
-KILLED_RANK = re.compile(
-    r"Root Cause.*\n.*\n.*\n +host +: (\S+)\n +rank +: (\d+).*\n.*\((SIGKILL|SIGSEGV|SIGBUS)\)"
-)
-
-
 class JobWatcher:
-    """Each method takes the folder's job as it was just read, since the script rewrites it."""
+    """Tells a job's state from Slurm and the run's folder together.
+
+    The script rewrites the folder's record of the job, so each method is given a fresh one.
+    """
 
     def __init__(self, run: RunFolder) -> None:
         self.run = run
@@ -90,7 +92,8 @@ class JobWatcher:
     def is_live(self, job: SlurmJob) -> bool:
         if job.has_ended:
             return False
-        if (word := self._slurm_state(job)) is None:  # no Slurm here: trust the script's record
+        word = self._slurm_state(job)
+        if word is None:  # no Slurm here: trust the script's record
             return job.exit is None
         return job.is_live_in(word)
 
@@ -102,7 +105,9 @@ class JobWatcher:
             word = self._slurm_state(job)
             if word not in ON_THE_NODES and (word or not begun or status == "stopped"):
                 return "queued"
-            return "preparing" if not begun else "running" if status == "stopped" else status
+            if not begun:
+                return "preparing"
+            return "running" if status == "stopped" else status
         if job.exit == 0:
             return "finished" if status == "finished" else "stopped"
         if not begun:
@@ -116,19 +121,21 @@ class JobWatcher:
         # A rank that is killed leaves no report, and the others' reports would only mislead.
         # srun may then cancel the other nodes. A rank killed after a cancellation is no cause.
         before = log.partition(" CANCELLED AT ")[0] if job.exit == CANCELLED else log
-        if started and (killed := KILLED_RANK.search(before)):
+        killed = KILLED_RANK.search(before)
+        if started and killed:
             return (
                 f"Rank {killed[2]}, on {killed[1]}, was ended by {killed[3]}. If nobody killed it, "
                 "the node may be out of memory: raise --mem. Submitting the job again resumes."
             )
         if self._has_begun(job):
-            if (status := self.run.read_status())["state"] == "failed":
+            status = self.run.read_status()
+            if status["state"] == "failed":
                 return status["error"]
             if reports := [read_json(report) for report in self.run.rank_errors()]:
                 first = min(reports, key=lambda report: report["time"])
                 return f"Rank {first['rank']}: {first['message']}"
         word = self._slurm_state(job)
-        how = f"Slurm job {job.job} ended{f' as {word}' if word else ''}"
+        how = f"Slurm job {job.job} ended" + (f" as {word}" if word else "")
         if not started:
             return (
                 f"{how} before its script ran. If nobody cancelled it, check that the nodes can "
@@ -143,7 +150,7 @@ class JobWatcher:
         )
 
     def ask_to_stop(self, job: SlurmJob) -> None:
-        """The script saves and ends when it sees the file. A job that is waiting is cancelled."""
+        """Leave the file that makes the script save and end. Cancel a job that is waiting."""
         self.run.job_stop_request(job).touch()
         if self._slurm_state(job) in (None, *ON_THE_NODES):
             return
@@ -159,6 +166,7 @@ class JobWatcher:
         return self.run.started() != job.before
 
     def _slurm_state(self, job: SlurmJob) -> str | None:
+        """Slurm's word for the job, such as PENDING. A recent answer is used again."""
         about, when = self._asked
         if about != job or time.monotonic() - when > SECONDS_BETWEEN_QUESTIONS:
             self._answer, self._asked = job.slurm_state(), (job, time.monotonic())

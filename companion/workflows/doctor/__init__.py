@@ -12,7 +12,6 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +19,9 @@ import psutil
 from huggingface_hub import constants
 
 from companion.files import cache_folder
-from companion.processes import Outcome
-from companion.workflows.doctor.devices import judge_all_reduce, judge_numbers
+from companion.workflows.doctor.devices import judge_devices
 from companion.workflows.doctor.drivers import judge_build
-from companion.workflows.doctor.machine import Finding, Machine, Status, probe, read_machine
+from companion.workflows.doctor.machine import Finding, Status, probe, read_machine
 
 ENOUGH_FOR_LESSONS, ENOUGH_FOR_83M = 2 * 2**30, 10 * 2**30
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -35,7 +33,7 @@ def examine(seconds: float = 60) -> dict[str, Any]:
     with ThreadPoolExecutor() as pool:
         deepspeed, hub = pool.submit(judge_deepspeed, seconds), pool.submit(judge_hub, seconds)
         survey = probe(".machine:survey", seconds=seconds)
-        findings = [*judge_build(machine, survey), *_try_devices(machine, survey, seconds)]
+        findings = [*judge_build(machine, survey), *judge_devices(machine, survey, seconds)]
         findings += [deepspeed.result(), *judge_disks(), hub.result()]
     return {
         "ok": all(finding.status != "problem" for finding in findings),
@@ -48,32 +46,6 @@ def examine(seconds: float = 60) -> dict[str, Any]:
         "devices": survey.results.get("devices", []),
         "findings": [asdict(finding) for finding in findings],
     }
-
-
-def _try_devices(machine: Machine, survey: Outcome, seconds: float) -> list[Finding]:
-    if survey.failure:
-        return []
-    devices = survey.results["devices"]
-    used = [device for device in devices if device["trains"]]
-    compare = partial(probe, ".probes:compare", seconds=seconds)
-    with ThreadPoolExecutor(4) as pool:
-        outcomes = list(pool.map(compare, [device["device"] for device in used]))
-
-    findings = [_left_out(device) for device in devices if not device["trains"]]
-    for device, outcome in zip(used, outcomes, strict=True):
-        findings += judge_numbers(device, outcome, machine, survey.results["kernels"])
-    working = [f.device for f in findings if f.device and (f.check, f.status) == ("float32", "ok")]
-    return [*findings, judge_all_reduce(working, machine, seconds)]
-
-
-def _left_out(device: dict[str, Any]) -> Finding:
-    return Finding(
-        "integrated",
-        "skipped",
-        f"{device['name']} is integrated, so training leaves it out.",
-        f"To train on it all the same, set devices={device['device'].removeprefix('cuda:')}.",
-        device=device["device"],
-    )
 
 
 def judge_deepspeed(seconds: float) -> Finding:

@@ -1,25 +1,52 @@
 """Does each device compute the right numbers, and can the devices add them up together?"""
 
 import math
-import os
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from companion.processes import Outcome
-from companion.workflows.doctor import drivers
-from companion.workflows.doctor.drivers import OVERRIDE, SHADOWING, WITHOUT_LIBRARY_PATH
+from companion.workflows.doctor.drivers import cure_for_device
 from companion.workflows.doctor.machine import Finding, Machine, probe
 
 # Rounding alone gives about 1e-6, 0.0015 and 0.011. Attention scaled wrongly by a fifth gives 0.3.
 TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
 
 
+def judge_devices(machine: Machine, survey: Outcome, seconds: float) -> list[Finding]:
+    """Try each device that training would use, and then an all-reduce between those that work."""
+    if survey.failure:
+        return []
+    devices = survey.results["devices"]
+    used = [device for device in devices if device["trains"]]
+    compare = partial(probe, ".probes:compare", seconds=seconds)
+    with ThreadPoolExecutor(4) as pool:
+        outcomes = list(pool.map(compare, [device["device"] for device in used]))
+
+    findings = [_left_out(device) for device in devices if not device["trains"]]
+    for device, outcome in zip(used, outcomes, strict=True):
+        findings += judge_numbers(device, outcome, machine, survey.results["kernels"])
+    working = [f.device for f in findings if f.device and (f.check, f.status) == ("float32", "ok")]
+    return [*findings, judge_all_reduce(working, machine, seconds)]
+
+
+def _left_out(device: dict[str, Any]) -> Finding:
+    return Finding(
+        "integrated",
+        "skipped",
+        f"{device['name']} is integrated, so training leaves it out.",
+        f"To train on it all the same, set devices={device['device'].removeprefix('cuda:')}.",
+        device=device["device"],
+    )
+
+
 def judge_numbers(
     device: dict[str, Any], outcome: Outcome, machine: Machine, kernels: list[str]
 ) -> Iterator[Finding]:
-    """`device` is an entry of the survey, and `kernels` the GPUs that the build was made for."""
+    """Judge what `probes.compare` found. `device` and the build's `kernels` are the survey's."""
     name, usual = device["device"], device["dtype"]
 
     def judge(check: str, stage: str, what: str, against: str, tolerance: float) -> Finding:
@@ -36,7 +63,7 @@ def judge_numbers(
     what, exact = "A Llama's forward and backward pass", "float64 on the CPU"
     first = judge("float32", "float32", what, exact, TOLERANCES["float32"])
     if first.status != "ok":
-        first.cure, first.commands = _cure_for_device(device, outcome.failure, machine, kernels)
+        first.cure, first.commands = cure_for_device(device, outcome.failure, machine, kernels)
         yield first
         return
     yield first
@@ -68,45 +95,6 @@ def judge_numbers(
             fused.cure += " Or allow the experimental kernels, and run the doctor to test them."
             fused.commands = ["export TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1"]
     yield fused
-
-
-def _cure_for_device(
-    device: dict[str, Any], failure: str, machine: Machine, kernels: list[str]
-) -> tuple[str, list[str]]:
-    """For a device that cannot even do float32."""
-    target = device["architecture"]
-    if device["device"] == "mps":
-        return "Train with devices=cpu. A newer macOS or PyTorch may mend it.", []
-    if not target:
-        return "Install PyTorch again. If that does not help, test the machine's memory.", []
-    amd = target.startswith("gfx")
-    if "out of memory" in failure:
-        cure = "Another program has filled it. End that, or leave this GPU out with devices=."
-        return cure, ["amd-smi process" if amd else "nvidia-smi"]
-
-    if amd and os.environ.get(OVERRIDE):
-        real = next(iter(machine.amd_targets), None)
-        cure = f"It fails under {OVERRIDE}. Drop that, and use a build made for {real or 'it'}."
-        return cure, [f"unset {OVERRIDE}", drivers.for_amd(real)]
-    if kernels and not drivers.has_kernels(target, kernels):
-        cure = f"This build has no kernels for {target}, only for {', '.join(kernels)}."
-        if not amd:
-            gpus = machine.nvidia or [(0, int(target[3:]) / 10)]
-            return f"{cure} Install one that has.", [drivers.for_nvidia(gpus)]
-        if version := drivers.override_for(target, kernels):
-            cure += (
-                " Either borrow a close relative's with the override, or install the other build."
-            )
-            return cure, [f"export {OVERRIDE}={version}", drivers.for_amd(target)]
-        return f"{cure} No override suits it, so install one that has.", [drivers.for_amd(target)]
-
-    cure = "Read the driver's log, restart, and update the driver and PyTorch."
-    commands = [f"sudo dmesg | grep -i {'amdgpu' if amd else 'xid'}"]
-    if len(set(machine.amd_targets)) > 1 and amd:
-        cure = f"Hide any integrated GPU with ROCR_VISIBLE_DEVICES. If that is not it: {cure}"
-    if os.environ.get("LD_LIBRARY_PATH"):
-        return f"{SHADOWING} If that is not it: {cure}", [WITHOUT_LIBRARY_PATH, *commands]
-    return cure, commands
 
 
 def judge_all_reduce(gpus: list[str], machine: Machine, seconds: float) -> Finding:

@@ -1,6 +1,6 @@
 """Does this build of PyTorch suit the hardware, and can it reach the driver?
 
-Which build of PyTorch has kernels for a GPU, and the command that installs it.
+Where it does not, the cure is often the command that installs the right build.
 """
 
 import os
@@ -27,49 +27,10 @@ RELATIVES = {
     r"gfx90[29c]": ("gfx900", "9.0.0"),
 }
 INSTALL = "python -m pip install --force-reinstall"
-
-
-def from_pytorch(index: str) -> str:
-    return f"{INSTALL} {TORCH} --index-url https://download.pytorch.org/whl/{index}"
-
-
-def for_amd(target: str | None) -> str:
-    if target is None or target in ROCM_TARGETS:
-        return from_pytorch(ROCM_INDEX)
-    return f'{INSTALL} "torch[device-{target}]" --index-url {AMD_INDEX}'
-
-
-def for_nvidia(gpus: list[tuple[int, float]]) -> str:
-    """Given each GPU's driver and compute capability. CUDA 13 needs driver 580 and Turing."""
-    if all(driver >= 580 and capability >= 7.5 for driver, capability in gpus):
-        return from_pytorch("cu130")
-    return from_pytorch("cu129" if any(capability >= 10 for _, capability in gpus) else "cu126")
-
-
-def override_for(target: str, kernels: list[str]) -> str | None:
-    """The value that lets `target` borrow one of these `kernels`, if any does."""
-    for pattern, (relative, version) in RELATIVES.items():
-        if re.fullmatch(pattern, target) and relative in kernels and relative != target:
-            return version
-    return None
-
-
-def has_kernels(architecture: str, kernels: list[str]) -> bool:
-    """AMD's must match. NVIDIA's also serve later minor versions, and PTX serves any later GPU."""
-    if architecture.startswith("gfx"):
-        return architecture in kernels
-    gpu = int(architecture.removeprefix("sm_"))
-    built = [(kind, int(n)) for kind, n in re.findall(r"(sm|compute)_(\d+)", " ".join(kernels))]
-    return any(n <= gpu and (kind == "compute" or n // 10 == gpu // 10) for kind, n in built)
-
-
 VISIBLE = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 ALLOCATOR = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
-SHADOWING = (
-    "LD_LIBRARY_PATH is set, and another ROCm or CUDA on it can take the place of the libraries "
-    "that PyTorch brings. Try without it."
-)
-WITHOUT_LIBRARY_PATH = "env -u LD_LIBRARY_PATH companion doctor"
+
+Cure = tuple[str, list[str]]  # the advice, and the commands that go with it
 
 
 def judge_build(machine: Machine, survey: Outcome) -> Iterator[Finding]:
@@ -82,7 +43,7 @@ def judge_build(machine: Machine, survey: Outcome) -> Iterator[Finding]:
         yield _broken(machine, survey)
     else:
         yield _gpus(machine, torch, survey.results)
-    if torch and torch["rocm"]:
+    if torch.get("rocm"):
         yield from _rocm_variables(machine)
 
 
@@ -95,8 +56,7 @@ def _broken(machine: Machine, survey: Outcome) -> Finding:
     else:
         check, what, cure = "torch", "PyTorch does not load", "Install it again."
         commands = [_right_build(machine)]
-    if os.environ.get("LD_LIBRARY_PATH"):
-        cure, commands = f"{SHADOWING} If that is not it: {cure}", [WITHOUT_LIBRARY_PATH, *commands]
+    cure, commands = _suspect_library_path(cure, commands)
     return Finding(check, "problem", f"{what}: {survey.failure}", cure, commands)
 
 
@@ -124,7 +84,7 @@ def _gpus(machine: Machine, torch: dict[str, Any], seen: dict[str, Any]) -> Find
     return Finding("gpus", "problem", message, cure, commands)
 
 
-def _reach_amd(machine: Machine) -> tuple[str, list[str]]:
+def _reach_amd(machine: Machine) -> Cure:
     if not machine.has_kfd:
         return (
             "/dev/kfd is missing. In a container, add --device /dev/kfd --device /dev/dri. "
@@ -144,7 +104,7 @@ def _reach_amd(machine: Machine) -> tuple[str, list[str]]:
     )
 
 
-def _reach_nvidia(machine: Machine, why: str) -> tuple[str, list[str]]:
+def _reach_nvidia(machine: Machine, why: str) -> Cure:
     if "mismatch" in machine.nvidia_error:
         return f'nvidia-smi says "{machine.nvidia_error}". Restart to load the new driver.', []
     if not machine.nvidia:
@@ -165,10 +125,11 @@ def _reach_nvidia(machine: Machine, why: str) -> tuple[str, list[str]]:
 
 
 def _hiding() -> str:
+    """The variables that are set and can hide a GPU, with their values."""
     return ", ".join(f"{name}={os.environ[name]!r}" for name in VISIBLE if name in os.environ)
 
 
-def _unhide() -> tuple[str, list[str]] | None:
+def _unhide() -> Cure | None:
     if not _hiding():
         return None
     names = " ".join(name for name in VISIBLE if name in os.environ)
@@ -187,7 +148,7 @@ def _right_build(machine: Machine) -> str:
 
 
 def _rocm_variables(machine: Machine) -> Iterator[Finding]:
-    """Settings that are passed around as cures, and that break a GPU which they do not suit."""
+    """Find settings that are passed around as cures, and that break a GPU they do not suit."""
     target = next(iter(machine.amd_targets), "")
     if value := os.environ.get(OVERRIDE):
         version = re.fullmatch(r"(\d+)\.(\d+)\.\d+", value)
@@ -216,5 +177,90 @@ def _rocm_variables(machine: Machine) -> Iterator[Finding]:
 
 
 def _can_pass_for(target: str, major: str, minor: str) -> bool:
-    """RDNA 1 (10.1) and RDNA 2 (10.3) share a major version, and are different families."""
+    """Whether a version is of the target's family. 10.1 and 10.3 are two: RDNA 1 and RDNA 2."""
     return target[3:-2] == major and (major != "10" or target[-2] == minor)
+
+
+def cure_for_device(
+    device: dict[str, Any], failure: str, machine: Machine, kernels: list[str]
+) -> Cure:
+    """What to do about a device that fails even in float32."""
+    target = device["architecture"]
+    if device["device"] == "mps":
+        return "Train with devices=cpu. A newer macOS or PyTorch may mend it.", []
+    if not target:
+        return "Install PyTorch again. If that does not help, test the machine's memory.", []
+    amd = target.startswith("gfx")
+    if "out of memory" in failure:
+        cure = "Another program has filled it. End that, or leave this GPU out with devices=."
+        return cure, ["amd-smi process" if amd else "nvidia-smi"]
+
+    if amd and os.environ.get(OVERRIDE):
+        real = next(iter(machine.amd_targets), None)
+        cure = f"It fails under {OVERRIDE}. Drop that, and use a build made for {real or 'it'}."
+        return cure, [f"unset {OVERRIDE}", for_amd(real)]
+    if kernels and not has_kernels(target, kernels):
+        cure = f"This build has no kernels for {target}, only for {', '.join(kernels)}."
+        if not amd:
+            gpus = machine.nvidia or [(0, int(target[3:]) / 10)]
+            return f"{cure} Install one that has.", [for_nvidia(gpus)]
+        if version := override_for(target, kernels):
+            cure += (
+                " Either borrow a close relative's with the override, or install the other build."
+            )
+            return cure, [f"export {OVERRIDE}={version}", for_amd(target)]
+        return f"{cure} No override suits it, so install one that has.", [for_amd(target)]
+
+    cure = "Read the driver's log, restart, and update the driver and PyTorch."
+    commands = [f"sudo dmesg | grep -i {'amdgpu' if amd else 'xid'}"]
+    if len(set(machine.amd_targets)) > 1 and amd:
+        cure = f"Hide any integrated GPU with ROCR_VISIBLE_DEVICES. If that is not it: {cure}"
+    return _suspect_library_path(cure, commands)
+
+
+def _suspect_library_path(cure: str, commands: list[str]) -> Cure:
+    """The same cure, but if LD_LIBRARY_PATH is set, with the advice to try without that first."""
+    if not os.environ.get("LD_LIBRARY_PATH"):
+        return cure, commands
+    return (
+        "LD_LIBRARY_PATH is set, and another ROCm or CUDA on it can take the place of the "
+        f"libraries that PyTorch brings. Try without it. If that is not it: {cure}",
+        ["env -u LD_LIBRARY_PATH companion doctor", *commands],
+    )
+
+
+def from_pytorch(index: str) -> str:
+    return f"{INSTALL} {TORCH} --index-url https://download.pytorch.org/whl/{index}"
+
+
+def for_amd(target: str | None) -> str:
+    if target is None or target in ROCM_TARGETS:
+        return from_pytorch(ROCM_INDEX)
+    return f'{INSTALL} "torch[device-{target}]" --index-url {AMD_INDEX}'
+
+
+def for_nvidia(gpus: list[tuple[int, float]]) -> str:
+    """The install command for these (driver, capability) pairs. CUDA 13 needs 580 and Turing."""
+    if all(driver >= 580 and capability >= 7.5 for driver, capability in gpus):
+        return from_pytorch("cu130")
+    return from_pytorch("cu129" if any(capability >= 10 for _, capability in gpus) else "cu126")
+
+
+def override_for(target: str, kernels: list[str]) -> str | None:
+    """The value that lets `target` borrow one of these `kernels`, if any does."""
+    for pattern, (relative, version) in RELATIVES.items():
+        if re.fullmatch(pattern, target) and relative in kernels and relative != target:
+            return version
+    return None
+
+
+def has_kernels(architecture: str, kernels: list[str]) -> bool:
+    """Whether a build with these `kernels` runs on a GPU.
+
+    AMD's must match. NVIDIA's also serve later minor versions, and PTX serves any later GPU.
+    """
+    if architecture.startswith("gfx"):
+        return architecture in kernels
+    gpu = int(architecture.removeprefix("sm_"))
+    built = [(kind, int(n)) for kind, n in re.findall(r"(sm|compute)_(\d+)", " ".join(kernels))]
+    return any(n <= gpu and (kind == "compute" or n // 10 == gpu // 10) for kind, n in built)
