@@ -1,10 +1,9 @@
-"""`companion data`: convert, inspect, clean and pack.
-
-`companion data clean`.
-"""
+"""`companion data`: convert, inspect, pack and clean."""
 
 import json
+import math
 import sys
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -18,8 +17,14 @@ from companion.errors import CompanionError
 from companion.folders import refuse_to_overwrite
 
 commands = typer.Typer(rich_markup_mode=None)
-STAND_IN_VOCABULARY, STAND_IN_CHARACTERS = 2048, 500_000
+STAND_IN_VOCABULARY, STAND_IN_CHARACTERS = 2048, 500_000  # for `inspect` with no --tokenizer
 BAR_WIDTH = 30
+MOST_WARNINGS = 10
+STEPS = "repair, length, symbols, repetition, script, exact or near"
+
+
+def _share(help: str) -> Any:
+    return Option(min=0, max=1, help=help)
 
 
 @commands.command()
@@ -126,67 +131,9 @@ def pack(
     print(out or packed.folder)
 
 
-def _print_counts(report: dict[str, Any]) -> None:
-    def listed(counts: dict[str, int]) -> str:
-        return ", ".join(f"{name} ({count:,})" for name, count in counts.items() if count)
-
-    kinds = ("documents", "conversations", "pairs", "skipped")
-    lines = {
-        "Files": listed(report["formats"]),
-        "Layout": listed(report["layouts"]),
-        "Not used": ", ".join(report["unused_keys"]),
-        "Records": listed({kind: report[kind] for kind in kinds}),
-        "Turns": listed(report["turns"]),
-        "Tokens": "{tokens:,} (median {median:,}, longest {longest:,})".format(**report),
-    }
-    for label, line in lines.items():
-        if line:
-            print(f"{label:<10}{_harmless(line)}")
-
-
-def _print_lengths(report: dict[str, Any]) -> None:
-    print("\nRecords by length in tokens")
-    tallest = max(bar["records"] for bar in report["histogram"])
-    for bar in report["histogram"]:
-        width = -(-BAR_WIDTH * bar["records"] // tallest)  # rounded up, so that one record shows
-        print(f"  up to {bar['up_to']:>9,} {'█' * width} {bar['records']:,}")
-    print(f"\nAt seq_len={report['seq_len']}")
-    if report["documents"]:
-        print(f"  The text is joined and cut into {report['text_rows']:,} rows.")
-    if total := report["conversations"] + report["pairs"]:
-        print(f"  {report['cut_short']:,} of {total:,} conversations are cut short.")
-        print(f"  {report['prompt_too_long']:,} are left out, because the prompt fills the row.")
-        if report["no_answer"]:
-            print(f"  {report['no_answer']:,} are left out, because they have no assistant turn.")
-        print(
-            "  {answer_tokens_cut:,} of {answer_tokens:,} answer tokens are lost.".format(**report)
-        )
-
-
-def _print_example(spans: list[dict[str, Any]]) -> None:
-    print("\nOne example, with its trained tokens in ⟦ ⟧")
-    for span in spans:  # `echo` drops the colour where this is not a terminal
-        text = _harmless(span["text"])
-        marked = typer.style(f"⟦{text}⟧", fg="green", bold=True) if span["trained"] else text
-        typer.echo(marked, nl=False)
-    print()
-
-
-def _harmless(text: str) -> str:
-    """Data may hold a terminal's control codes."""
-    return "".join(c if c.isprintable() or c in "\n\t\u3000" else ascii(c)[1:-1] for c in text)
-
-
-MOST_WARNINGS = 10
-STEPS = "repair, length, symbols, repetition, script, exact or near"
-
-
-def _share(help: str) -> Any:
-    return Option(min=0, max=1, help=help)
-
-
 @commands.command()
 def clean(
+    context: typer.Context,
     files: Files,
     out: Annotated[
         str, Option(metavar="PATH", help="A new .jsonl file, or a folder to hold data.jsonl.")
@@ -230,28 +177,13 @@ def clean(
     as_json: AsJson = False,
 ) -> None:
     """Repair mojibake, and remove junk and duplicates. The input is never changed."""
-    from companion.data.cleaning import job
-    from companion.data.cleaning.settings import Settings
+    from companion.data import cleaning
 
-    settings = Settings(
-        without=_names(without),
-        min_length=min_length,
-        max_length=max_length,
-        max_symbols=max_symbols,
-        max_repetition=max_repetition,
-        scripts=_names(script),
-        min_script_share=min_script_share,
-        min_readability=min_readability,
-        max_readability=max_readability,
-        similarity=similarity,
-        normalize_arabic=normalize_arabic,
-        remove_diacritics=remove_diacritics,
-        stem=stem,
-        scores=scores,
-        max_records=max_records,
-    )
+    # Each setting comes from the option of the same name.
+    given: dict[str, Any] = context.params | {"without": _names(without), "scripts": _names(script)}
+    settings = cleaning.Settings(**{f.name: given[f.name] for f in fields(cleaning.Settings)})
     source = open_source(files, documents, columns, encoding, skip_bad)
-    report = job.clean(source, out, settings, workers)
+    report = cleaning.clean(source, out, settings, workers)
     for warning in report["warnings"][:MOST_WARNINGS]:
         warn(warning)
     if len(report["warnings"]) > MOST_WARNINGS:
@@ -264,8 +196,59 @@ def clean(
 
 
 def _names(given: list[str] | None) -> tuple[str, ...]:
-    """An option may be repeated, or list its names with commas."""
+    """The names in an option that may be repeated, or may list them with commas."""
     return tuple(sorted(set(",".join(given or []).lower().replace(",", " ").split())))
+
+
+def _print_counts(report: dict[str, Any]) -> None:
+    def listed(counts: dict[str, int]) -> str:
+        return ", ".join(f"{name} ({count:,})" for name, count in counts.items() if count)
+
+    kinds = ("documents", "conversations", "pairs", "skipped")
+    lines = {
+        "Files": listed(report["formats"]),
+        "Layout": listed(report["layouts"]),
+        "Not used": ", ".join(report["unused_keys"]),
+        "Records": listed({kind: report[kind] for kind in kinds}),
+        "Turns": listed(report["turns"]),
+        "Tokens": "{tokens:,} (median {median:,}, longest {longest:,})".format(**report),
+    }
+    for label, line in lines.items():
+        if line:
+            print(f"{label:<10}{_harmless(line)}")
+
+
+def _print_lengths(report: dict[str, Any]) -> None:
+    print("\nRecords by length in tokens")
+    tallest = max(bar["records"] for bar in report["histogram"])
+    for bar in report["histogram"]:
+        width = math.ceil(BAR_WIDTH * bar["records"] / tallest)  # so that one record shows
+        print(f"  up to {bar['up_to']:>9,} {'█' * width} {bar['records']:,}")
+    print(f"\nAt seq_len={report['seq_len']}")
+    if report["documents"]:
+        print(f"  The text is joined and cut into {report['text_rows']:,} rows.")
+    if total := report["conversations"] + report["pairs"]:
+        print(f"  {report['cut_short']:,} of {total:,} conversations are cut short.")
+        print(f"  {report['prompt_too_long']:,} are left out, because the prompt fills the row.")
+        if report["no_answer"]:
+            print(f"  {report['no_answer']:,} are left out, because they have no assistant turn.")
+        print(
+            "  {answer_tokens_cut:,} of {answer_tokens:,} answer tokens are lost.".format(**report)
+        )
+
+
+def _print_example(spans: list[dict[str, Any]]) -> None:
+    print("\nOne example, with its trained tokens in ⟦ ⟧")
+    for span in spans:  # `echo` drops the colour where this is not a terminal
+        text = _harmless(span["text"])
+        marked = typer.style(f"⟦{text}⟧", fg="green", bold=True) if span["trained"] else text
+        typer.echo(marked, nl=False)
+    print()
+
+
+def _harmless(text: str) -> str:
+    """The text with its control codes spelled out, so that a terminal does not obey them."""
+    return "".join(c if c.isprintable() or c in "\n\t\u3000" else ascii(c)[1:-1] for c in text)
 
 
 def _print_report(report: dict[str, Any]) -> None:

@@ -1,12 +1,9 @@
-"""Choose the rows to train on and the rows to validate on, and say what does not fit.
-
-Packing for SFT: several whole conversations to a row, so that little of it is padding.
-"""
+"""Choose the rows to train on and the rows to validate on, and say what does not fit."""
 
 import math
 from bisect import bisect_left, insort
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,55 +21,6 @@ from companion.data.packed import (
 from companion.errors import CompanionError
 from companion.recipe import Recipe
 
-
-def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
-    """Longest first, put each item in the fullest bin that has room. Return the items' numbers."""
-    bins: list[list[int]] = []
-    with_room: dict[int, list[list[int]]] = {}  # the bins, by how much room they have
-    rooms: list[int] = []  # its keys, in order
-    for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
-        if (at := bisect_left(rooms, lengths[item])) < len(rooms):
-            room = rooms[at]
-            chosen = with_room[room].pop()
-            if not with_room[room]:
-                del with_room[room], rooms[at]
-        else:
-            room, chosen = capacity, []
-            bins.append(chosen)
-        chosen.append(item)
-        if (room := room - lengths[item]) not in with_room:
-            insort(rooms, room)
-        with_room.setdefault(room, []).append(chosen)
-    return bins
-
-
-@dataclass(frozen=True)
-class Bins:
-    """A row also has positions, which start again from 0 with each conversation."""
-
-    conversations: Conversations
-    bins: list[list[int]]
-    padding: float  # the share of the rows that is still empty
-
-    @classmethod
-    def of(cls, conversations: Conversations) -> "Bins":
-        width = conversations.seq_len
-        lengths = np.minimum(conversations.packed.lengths[conversations.chosen] - 1, width)
-        bins = best_fit(lengths.tolist(), width)
-        return cls(conversations, bins, 1 - lengths.sum() / (len(bins) * width))
-
-    def __len__(self) -> int:
-        return len(self.bins)
-
-    def row(self, index: int, epoch: int = 0) -> Row:
-        inputs, targets = zip(*map(self.conversations.row, self.bins[index]), strict=True)
-        positions = [np.arange(len(part)) for part in inputs]
-        return np.concatenate(inputs), np.concatenate(targets), np.concatenate(positions)
-
-    def first_prompt(self) -> list[int]:
-        return self.conversations.first_prompt()
-
-
 Part = Windows | Conversations | Pairs | Prompts
 WANTED = {
     "conversations": 'objective=sft needs JSONL of {"messages": [...]}. For plain text, use '
@@ -85,15 +33,44 @@ WANTED = {
 def rows_for(
     recipe: Recipe, train: Packed, val: Packed | None
 ) -> tuple[Rows, Rows | None, Rows | None]:
-    """A run's rows. Held-out ones are never packed, so `val_loss` is the same either way."""
+    """A run's rows for training, validation and testing. `data.packing` joins only the first."""
     rows, val_rows, test_rows = held_apart(train, val, recipe.seq_len, recipe.data.split)
     if recipe.data.packing and isinstance(rows, Conversations):
-        return Bins.of(rows), val_rows, test_rows
+        return Bins(rows), val_rows, test_rows
+    return rows, val_rows, test_rows
+
+
+def held_apart(
+    train: Packed, val: Packed | None, seq_len: int, shares: Sequence[float] | None
+) -> tuple[Part, Part | None, Part | None]:
+    """Rows for training, validation and testing. `shares`, such as 949, 50 and 1, divide `train`
+    between them. A share that is not 0 gets at least one row."""
+    if not shares:
+        return *train_and_val(train, val, seq_len), None
+    rows = everything = _rows(train, seq_len, "data.train")
+    _, val_size, test_size, *_ = (math.ceil(len(rows) * s / sum(shares)) for s in (*shares, 0, 0))
+    if val_size + test_size >= len(rows):
+        raise CompanionError(
+            f"data.train has {len(rows)} rows of seq_len={seq_len}, and data.split leaves none of "
+            "them to train on. Add data, or lower seq_len."
+        )
+    rows, test_rows = rows.split(test_size) if test_size else (rows, None)
+    rows, val_rows = rows.split(val_size) if val_size else (rows, None)
+    if train.entries is not None:  # never train on a copy of a held-out record
+        if isinstance(rows, Windows):  # the records that start beyond the cut
+            held = np.flatnonzero(_spans(train.entries)[:, 0] >= rows.stop)
+        else:
+            assert not isinstance(everything, Windows)
+            held = np.setdiff1d(everything.chosen, rows.chosen)
+        copies = np.isin(train.entries["key"], train.entries["key"][held])
+        copies[held] = False
+        rows = _without(rows, train, copies)
     return rows, val_rows, test_rows
 
 
 def train_and_val(train: Packed, val: Packed | None, seq_len: int) -> tuple[Part, Part | None]:
-    """With no `val`, about a twentieth is held out. Fewer than ten rows are too few to share.
+    """Rows for training and validation. With no `val`, about a twentieth of `train` is held out,
+    unless it has fewer than ten rows.
 
     No record is on both sides. One that `val` shares with `train` is not trained on.
     """
@@ -110,7 +87,7 @@ def train_and_val(train: Packed, val: Packed | None, seq_len: int) -> tuple[Part
     entries = train.entries.copy()
     entries["kind"] = CONVERSATION  # a prompt may have been a line of text
     held = choose(entries)[0][rows.chosen]
-    if not held.any():  # those that were chosen are too long for a row
+    if not held.any():  # every held-out record is too long for a row, so choose among the rest
         held = choose(entries[rows.chosen])[0]
     if held.all() or not held.any():
         return rows, None
@@ -135,8 +112,8 @@ def _hold_out_text(packed: Packed, entries: np.ndarray, seq_len: int) -> tuple[P
     whole, divided = choose(entries)
     starts, lengths = spans[divided, :1], np.diff(spans[divided])
     spans[divided] = starts + (lengths * STRETCH).astype(int)
-    rows = _windows(packed, _between(spans[whole | divided], len(packed)), seq_len)
-    # One copy of each is enough to measure by. In the order of their keys, the files are mixed.
+    rows = _windows_outside(spans[whole | divided], packed, len(packed), seq_len)
+    # Validate on one copy of each. This also sorts them by key, which mixes the files.
     _, first = np.unique(entries["key"][whole | divided], return_index=True)
     held = Excerpt(packed, spans[whole | divided][first])
     if len(held) < 2 or not len(rows):
@@ -149,8 +126,7 @@ def _without(rows: Part, packed: Packed, unwanted: np.ndarray | None) -> Part:
     if unwanted is None or packed.entries is None or not unwanted.any():
         return rows
     if isinstance(rows, Windows):
-        spans = _between(_spans(packed.entries)[unwanted], len(packed)).clip(max=rows.stop)
-        rows = _windows(packed, spans, rows.seq_len)
+        rows = _windows_outside(_spans(packed.entries)[unwanted], packed, rows.stop, rows.seq_len)
     else:
         rows = replace(rows, chosen=rows.chosen[~unwanted[rows.chosen]])
     if not len(rows):
@@ -167,54 +143,23 @@ def _spans(entries: np.ndarray) -> np.ndarray:
     return np.stack([lengths.cumsum() - lengths, lengths.cumsum()], axis=1)
 
 
-def _between(spans: np.ndarray, total: int) -> np.ndarray:
-    return np.concatenate([[0], spans.ravel(), [total]]).reshape(-1, 2)
-
-
-def _windows(packed: Packed, spans: np.ndarray, seq_len: int) -> Windows:
-    text = Excerpt(packed, spans)
+def _windows_outside(spans: np.ndarray, packed: Packed, stop: int, seq_len: int) -> Windows:
+    """The rows of the first `stop` tokens, with these spans cut out."""
+    gaps = np.concatenate([[0], spans.ravel(), [stop]]).reshape(-1, 2)
+    text = Excerpt(packed, gaps.clip(max=stop))
     return Windows(text, seq_len, 0, len(text))
 
 
-def held_apart(
-    train: Packed, val: Packed | None, seq_len: int, shares: Sequence[float] | None
-) -> tuple[Part, Part | None, Part | None]:
-    """Rows for training, validation and testing. `shares`, such as 949, 50 and 1, divide `train`
-    between them. A share that is not 0 gets at least one row."""
-    if not shares:
-        return *train_and_val(train, val, seq_len), None
-    rows = everything = _rows(train, seq_len, "data.train")
-    sizes = [math.ceil(len(rows) * share / sum(shares)) for share in (*shares, 0, 0)[1:3]]
-    if sum(sizes) >= len(rows):
-        raise CompanionError(
-            f"data.train has {len(rows)} rows of seq_len={seq_len}, and data.split leaves none of "
-            "them to train on. Add data, or lower seq_len."
-        )
-    rows, test_rows = rows.split(sizes[1]) if sizes[1] else (rows, None)
-    rows, val_rows = rows.split(sizes[0]) if sizes[0] else (rows, None)
-    if train.entries is not None:
-        if isinstance(rows, Windows):  # the records that start beyond the cut
-            held = np.flatnonzero(_spans(train.entries)[:, 0] >= rows.stop)
-        else:
-            assert not isinstance(everything, Windows)
-            held = np.setdiff1d(everything.chosen, rows.chosen)
-        copies = np.isin(train.entries["key"], train.entries["key"][held])
-        copies[held] = False
-        rows = _without(rows, train, copies)
-    return rows, val_rows, test_rows
-
-
 def left_out(packed: Packed, seq_len: int) -> list[str]:
-    """Whatever of a file of conversations will not be trained on, with counts."""
+    """Sentences that count what fine-tuning will leave out of this data, or cut short."""
     if not packed.index["chat"]:
         return []
     kind, (first, lengths) = _kind(packed), _extents(packed)
+    cut_short = lengths[_usable(packed, seq_len)] > seq_len + 1
     counts = {
         "have no assistant turn to train on, and are left out": (first < 0).sum(),
         f"have a prompt that fills seq_len={seq_len}, and are left out": (first > seq_len).sum(),
-        f"are cut short at seq_len={seq_len}": (
-            lengths[_usable(packed, seq_len)] > seq_len + 1
-        ).sum(),
+        f"are cut short at seq_len={seq_len}": cut_short.sum(),
     }
     found = [f"{n:,} of {len(first):,} {kind} {what}." for what, n in counts.items() if n]
     if skipped := sum(shard["skipped"] for shard in packed.index["shards"]):
@@ -246,6 +191,7 @@ def _usable(packed: Packed, seq_len: int) -> np.ndarray:
 
 
 def _rows(packed: Packed, seq_len: int, key: str) -> Part:
+    """Every usable row. `key` is the recipe's name for this data, for an error message."""
     if not packed.index["chat"]:
         if len(packed) <= seq_len:
             raise CompanionError(
@@ -257,7 +203,8 @@ def _rows(packed: Packed, seq_len: int, key: str) -> Part:
     kind = _kind(packed)
     if not len(packed):
         raise CompanionError(f"{key} holds no {kind}. {WANTED[kind]}")
-    if not len(usable := _usable(packed, seq_len)):
+    usable = _usable(packed, seq_len)
+    if not len(usable):
         prompts = packed.first_targets[packed.first_targets >= 0]
         cure = "Give each an assistant turn."
         if len(prompts):
@@ -268,3 +215,51 @@ def _rows(packed: Packed, seq_len: int, key: str) -> Part:
     if kind == "pairs":
         return Pairs(packed, seq_len, 2 * usable)
     return (Prompts if kind == "prompts" else Conversations)(packed, seq_len, usable)
+
+
+def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
+    """Longest first, put each item in the fullest bin that has room. Return the items' numbers."""
+    bins: list[list[int]] = []
+    with_room: dict[int, list[list[int]]] = {}  # the bins, by how much room they have
+    rooms: list[int] = []  # its keys, in order
+    for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
+        at = bisect_left(rooms, lengths[item])
+        if at < len(rooms):
+            room = rooms[at]
+            chosen = with_room[room].pop()
+            if not with_room[room]:
+                del with_room[room], rooms[at]
+        else:
+            room, chosen = capacity, []
+            bins.append(chosen)
+        chosen.append(item)
+        room -= lengths[item]
+        if room not in with_room:
+            insort(rooms, room)
+        with_room.setdefault(room, []).append(chosen)
+    return bins
+
+
+class Bins:
+    """Several whole conversations to a row, so that little of it is padding.
+
+    A row also has positions, which start again from 0 with each conversation.
+    """
+
+    def __init__(self, conversations: Conversations) -> None:
+        width = conversations.seq_len
+        lengths = np.minimum(conversations.packed.lengths[conversations.chosen] - 1, width)
+        self.conversations = conversations
+        self.bins = best_fit(lengths.tolist(), width)
+        self.padding = 1 - lengths.sum() / (len(self.bins) * width)  # the share that is empty
+
+    def __len__(self) -> int:
+        return len(self.bins)
+
+    def row(self, index: int, epoch: int = 0) -> Row:
+        inputs, targets = zip(*map(self.conversations.row, self.bins[index]), strict=True)
+        positions = [np.arange(len(part)) for part in inputs]
+        return np.concatenate(inputs), np.concatenate(targets), np.concatenate(positions)
+
+    def first_prompt(self) -> list[int]:
+        return self.conversations.first_prompt()

@@ -41,16 +41,18 @@ CHATML = """\
 # Where a message spells a control token, we put this inside the spelling. The tokenizer looks for
 # control tokens first and misses it; then it deletes the wedge, and encodes the text as it was.
 WEDGE = uuid.uuid4().hex
-MOST_REMEMBERED = 100_000
+MOST_REMEMBERED = 100_000  # conversations that `check` keeps
 
 
 def chatml(needs_bos: bool, has_im_end: bool) -> str:
-    """The template for a model with none. Whatever its vocabulary, a turn ends in a real token."""
+    """ChatML, for a model with no template. If it lacks <|im_end|>, its EOS token ends a turn."""
     source = CHATML if has_im_end else CHATML.replace("'<|im_end|>\\n'", "eos_token + '\\n'")
     return "{{- bos_token -}}\n" + source if needs_bos else source
 
 
 class ChatEncoder:
+    """The part of a `Tokenizer` that encodes conversations."""
+
     def __init__(
         self,
         source: str,
@@ -62,16 +64,18 @@ class ChatEncoder:
         self.backend = _wedge_removing_tokenizer(definition)
         added = self.backend.get_added_tokens_decoder()
         self.control = {id: token.content for id, token in added.items() if token.special}
+        # Matches the first character of any control token's spelling.
         spellings = [f"{re.escape(s[0])}(?={re.escape(s[1:])})" for s in self.control.values()]
         self.spelling = re.compile("|".join(spellings) or "(?!)")
         self.template = Template(source, named_tokens, list(self.control.values()))
         self._checked: dict[str, list[Layout]] = {}
 
     def check(self, messages: Sequence[Message]) -> int:
-        """How many rows it makes, or an error. They are kept, so as not to render twice."""
+        """Return how many rows a conversation makes, or raise. `rows` reuses the rendered text."""
         if len(self._checked) >= MOST_REMEMBERED:
             self._checked.clear()
-        rows = self._checked[repr(messages)] = self.template.rows(self._as_plain_text(messages))
+        rows = self.template.rows(self._as_plain_text(messages))
+        self._checked[repr(messages)] = rows
         return len(rows)
 
     def rows(self, conversations: Sequence[Sequence[Message]]) -> list[list[Encoded]]:
@@ -94,6 +98,7 @@ class ChatEncoder:
         ]
 
     def _as_plain_text(self, messages: Sequence[Message]) -> list[Message]:
+        """The turns without empty keys, and with a wedge in each control token that they spell."""
         turns: list[Message] = []
         for message in messages:
             turn = {key: value for key, value in message.items() if value not in (None, [])}
@@ -105,7 +110,9 @@ class ChatEncoder:
                     f"not {str(dict(message))[:80]}."
                 )
             plain = self._wedged(turn)
-            if turn["role"] == "assistant":  # its think tags are real, even if they are tokens
+            if (
+                turn["role"] == "assistant"
+            ):  # its think tags may be control tokens, and must stay so
                 parts = THINK_TAG.split(turn["content"])
                 parts[::2] = self._wedged(parts[::2])
                 plain["content"] = "".join(parts)
@@ -122,6 +129,7 @@ class ChatEncoder:
     def _mask(
         self, text: str, encoding: tokenizers.Encoding, answers: list[tuple[int, int]]
     ) -> Encoded:
+        """The ids, and a mask of those that lie in `answers`, which are spans of characters."""
         ids, offsets = encoding.ids, encoding.offsets
         mask = [False] * len(ids)
         for start, end in reversed(answers):  # backwards, since a split moves the later tokens
@@ -143,8 +151,9 @@ class ChatEncoder:
 def _wedge_removing_tokenizer(definition: str) -> tokenizers.Tokenizer:
     parts = json.loads(definition) | {"post_processor": None, "truncation": None, "padding": None}
     steps = [{"type": "Replace", "pattern": {"String": WEDGE}, "content": ""}]
-    steps += [parts["normalizer"]] if parts.get("normalizer") else []
+    if parts.get("normalizer"):
+        steps.append(parts["normalizer"])
     parts["normalizer"] = {"type": "Sequence", "normalizers": steps}
-    for token in parts.get("added_tokens", []):
+    for token in parts.get("added_tokens", []):  # find control tokens before the wedge is removed
         token["normalized"] = token["normalized"] and not token["special"]
     return tokenizers.Tokenizer.from_str(json.dumps(parts))

@@ -12,21 +12,15 @@ lists the tools of the whole conversation.
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from itertools import count
+from typing import Any
 
 Message = Mapping[str, Any]
 
 ROLES = ("system", "user", "assistant", "tool")
 EXTRAS = ("reasoning_content", "tool_calls", "tools")  # not every template has a place for these
 THINK_TAG = re.compile("(</?think>)")
-
-
-class Piece(NamedTuple):
-    """Some of a conversation's own text, which a template must not lose."""
-
-    turn: int
-    what: str
-    text: str
+SAMPLE_ID = "call00001"  # of a made-up tool call. Mistral's template wants nine characters
 
 
 def is_trained(message: Message) -> bool:
@@ -62,23 +56,21 @@ def spelled_out(messages: Sequence[Message], extras: Collection[str] = EXTRAS) -
     return turns
 
 
-def pieces_of(messages: Sequence[Message]) -> list[Piece]:
-    pieces = []
-    for i, message in enumerate(messages):
-        texts = [(f"{message['role']} text", part) for part in _stretches(message["content"])]
-        texts += [("reasoning", part) for part in _stretches(message.get("reasoning_content", ""))]
-        texts += [("tool call", call["function"]["name"]) for call in message.get("tool_calls", [])]
-        texts += [("tools", t.get("function", t).get("name")) for t in message.get("tools", [])]
-        pieces += [Piece(i, what, text) for what, text in texts if isinstance(text, str)]
-    return pieces
+def texts_of(message: Message) -> list[tuple[str, str]]:
+    """Each text of a turn that a template must not lose, as what it is and the text itself."""
+    texts = [(f"{message['role']} text", part) for part in _stretches(message["content"])]
+    texts += [("reasoning", part) for part in _stretches(message.get("reasoning_content", ""))]
+    texts += [("tool call", call["function"]["name"]) for call in message.get("tool_calls", [])]
+    texts += [("tools", t.get("function", t).get("name")) for t in message.get("tools", [])]
+    return [(what, text) for what, text in texts if isinstance(text, str)]
 
 
 def outline(messages: Sequence[Message]) -> list[Message]:
-    """A conversation of the same shape, in which every piece of text is a mark like no other.
+    """A conversation of the same shape, in which each piece of text is replaced by a unique word.
 
     Real text can be so short, or so repeated, that it seems to be there when it has been lost.
     """
-    marks = (f"mark{number}z" for number in range(10**9))
+    marks = (f"mark{number}z" for number in count())
 
     def marked(text: str) -> str:
         parts = THINK_TAG.split(text)
@@ -95,9 +87,6 @@ def outline(messages: Sequence[Message]) -> list[Message]:
             turn["tools"] = [sample_tool(next(marks))]
         turns.append(turn)
     return turns
-
-
-SAMPLE_ID = "call00001"  # Mistral's template wants nine characters
 
 
 def sample_call(name: str) -> dict[str, Any]:

@@ -1,30 +1,29 @@
-"""Train with the SentencePiece library, and restate its model as a `tokenizer.json`.
+"""SentencePiece's `tokenizer.model`: train one, convert it to `tokenizer.json`, or add pieces.
 
-Put new pieces into a SentencePiece `tokenizer.model`.
-
-The file is a protocol buffer: a list of numbered fields, of which each number 1 is a piece. The
-library's own classes for it load only beside a matching `protobuf`, so we edit the list directly.
+The library is optional, so each function imports it when it is called.
 """
 
 import io
 import json
 import re
-import struct
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from companion.errors import CompanionError, require
+from companion.errors import CompanionError, first_line, how_to_install, require
 from companion.tokenizer.chat import CONTROL_TOKENS
 
 RESERVED = len(CONTROL_TOKENS) + 1 + 256  # SentencePiece insists on an <unk>, which goes unused
+# Two tokenizers that give the same ids for this awkward text are taken to be the same.
 PROBE = "Don't  stop: the unbelievable x² costs 1234.50!\n\t你好 مرحبا 🙂"
 
 
 def train(texts: Iterable[str], vocab_size: int) -> bytes:
+    """The bytes of a new `tokenizer.model`: BPE that can spell any text."""
     spm = require("sentencepiece", "sentencepiece", "A SentencePiece tokenizer")
     if vocab_size < RESERVED + 4:
         raise CompanionError(f"A SentencePiece vocabulary needs at least {RESERVED + 4} entries.")
@@ -53,7 +52,7 @@ def train(texts: Iterable[str], vocab_size: int) -> bytes:
         required_chars="▁",
         split_digits=True,
         allow_whitespace_only_pieces=True,
-        # These four make it lose nothing.
+        # With these four, decoding gives back the exact text.
         byte_fallback=True,
         normalization_rule_name="identity",
         add_dummy_prefix=False,
@@ -68,7 +67,7 @@ def train(texts: Iterable[str], vocab_size: int) -> bytes:
 
 
 def convert(model: bytes) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
-    """A tokenizer that gives the library's ids, and the names of its first and last token."""
+    """A tokenizer that gives the library's ids, and the spellings of its BOS and EOS tokens."""
     spm = require("sentencepiece", "sentencepiece", "A SentencePiece tokenizer")
     original = spm.SentencePieceProcessor(model_proto=model)
     ids = range(original.vocab_size())
@@ -87,7 +86,7 @@ def convert(model: bytes) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     ]
     backend = tokenizers.Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
     backend.add_special_tokens(control)
-    if not any(re.search("[^ ] ", piece) for piece in ordinary):  # then words merge apart, faster
+    if not any(re.search("[^ ] ", piece) for piece in ordinary):  # no piece spans words, so split
         backend.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(" *[^ ]+"), "isolated")
     decoding = [decoders.ByteFallback(), decoders.Fuse()]
     if original.normalize("a") == "▁a":  # LLaMA 2's own puts a space before every text
@@ -162,86 +161,54 @@ def _with_metaspace(
     return backend
 
 
-PIECE, TRAINER_SPEC, SELF_TEST = 1, 2, 4  # fields of the model
-TEXT, SCORE, KIND = 1, 2, 3  # of a piece
-VOCAB_SIZE = 4  # of the trainer's spec
-NORMAL, CONTROL = 1, 3  # kinds of piece
-NUMBER, BYTES, FLOAT = 0, 2, 5  # how a field is stored
-
-
 def with_pieces(model: bytes, new: dict[int, str], vocab: dict[str, int]) -> bytes:
-    """`new` gives the piece for each id to write, in the order in which they should merge.
+    """The model with the `new` pieces at their ids. They merge in the order given.
 
-    `vocab` is from the `tokenizer.json` that the model has to agree with so far.
+    `vocab` is that of the `tokenizer.json` beside the model, before the change.
     """
-    try:
-        fields = list(_fields(model))
-        pieces = dict(enumerate(value for number, value in fields if number == PIECE))
-        parsed = [dict(_fields(piece)) for piece in pieces.values()]
-        texts = [piece[TEXT].decode() for piece in parsed]
-        lowest = min(struct.unpack("<f", piece.get(SCORE, bytes(4)))[0] for piece in parsed)
-    except (IndexError, KeyError, ValueError, struct.error):
-        raise _disagrees("is damaged, or is not a SentencePiece model") from None
+    proto = _parse(model)
+    pieces = proto.pieces
     ids = {piece.replace(" ", "▁"): i for piece, i in vocab.items()}
-    # A model may rename a control token in tokenizer.json alone.
-    normal = [piece.get(KIND, bytes([NORMAL]))[0] == NORMAL for piece in parsed]
-    if any(normal[i] and ids.get(text) != i for i, text in enumerate(texts)):
-        raise _disagrees("has other pieces than the tokenizer.json beside it")
+    # Only normal pieces are compared: a control token may be renamed in tokenizer.json alone.
+    if any(p.type == p.NORMAL and ids.get(p.piece) != i for i, p in enumerate(pieces)):
+        raise _unusable("has other pieces than the tokenizer.json beside it")
 
     # The best score merges first, so new pieces go below all the old. LLaMA's lowest is -1e9,
     # where a step of 1 would be lost in float32.
+    lowest = min(piece.score for piece in pieces)
     step = max(1.0, -lowest / 2**21)
-    for rank, (i, text) in enumerate(new.items(), start=1):
-        pieces[i] = _piece(text, lowest - rank * step, NORMAL)
-    # Tokens that only tokenizer.json had, such as a chat's markers, now lie before the end.
+    # A piece's id is its place in the list. So tokens that only tokenizer.json has, such as a
+    # chat's markers, need a place too.
     names = {i: piece for piece, i in ids.items()}
-    for i in set(range(max(pieces))) - set(pieces):
-        pieces[i] = _piece(names.get(i, f"<unused_{i}>"), 0, CONTROL)
-
-    size = _field(VOCAB_SIZE, NUMBER, _varint(len(pieces)))  # the last value of a field counts
-    rest = [(n, v + size * (n == TRAINER_SPEC)) for n, v in fields if n not in (PIECE, SELF_TEST)]
-    whole = [*((PIECE, pieces[i]) for i in range(len(pieces))), *rest]
-    return b"".join(_field(number, BYTES, value) for number, value in whole)
-
-
-def _piece(text: str, score: float, kind: int) -> bytes:
-    return (
-        _field(TEXT, BYTES, text.replace(" ", "▁").encode())
-        + _field(SCORE, FLOAT, struct.pack("<f", score))
-        + _field(KIND, NUMBER, _varint(kind))
-    )
+    for i in range(len(pieces), max(new) + 1):
+        pieces.add(piece=names.get(i, f"<unused_{i}>"), score=0, type="CONTROL")
+    for rank, (i, text) in enumerate(new.items(), start=1):
+        pieces[i].piece = text.replace(" ", "▁")
+        pieces[i].score = lowest - rank * step
+        pieces[i].type = pieces[i].NORMAL
+    proto.trainer_spec.vocab_size = len(pieces)
+    # Leave out any sample texts. Older readers refuse the file if those are now cut differently.
+    kept = {f.name: value for f, value in proto.ListFields() if f.name != "self_test_data"}
+    return type(proto)(**kept).SerializeToString()
 
 
-def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    at = 0
-    while at < len(message):
-        key, at = _read_varint(message, at)
-        if key & 7 == BYTES:
-            size, at = _read_varint(message, at)
-        else:
-            size = {NUMBER: _read_varint(message, at)[1] - at, FLOAT: 4}[key & 7]
-        yield key >> 3, message[at : at + size]
-        at += size
+def _parse(model: bytes) -> Any:
+    """The file as SentencePiece's own `ModelProto`."""
+    try:
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    except Exception as error:  # not only ImportError: protobuf may be of the wrong version
+        raise CompanionError(
+            f"Extending a tokenizer.model needs the `sentencepiece` extra ({first_line(error)}). "
+            f"{how_to_install('sentencepiece')}"
+        ) from error
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+    with suppress(DecodeError):
+        proto = ModelProto.FromString(model)
+        if proto.pieces:
+            return proto
+    raise _unusable("is damaged, or is not a SentencePiece model")
 
 
-def _field(number: int, stored_as: int, value: bytes) -> bytes:
-    size = _varint(len(value)) if stored_as == BYTES else b""
-    return _varint(number << 3 | stored_as) + size + value
-
-
-def _read_varint(message: bytes, at: int) -> tuple[int, int]:
-    """A number is stored seven bits to a byte, lowest first. The eighth says that more follow."""
-    value = shift = 0
-    while True:
-        byte, at = message[at], at + 1
-        value, shift = value | (byte & 127) << shift, shift + 7
-        if byte < 128:
-            return value, at
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
-
-
-def _disagrees(how: str) -> CompanionError:
-    return CompanionError(f"This tokenizer.model {how}. Extend a copy of the folder without it.")
+def _unusable(why: str) -> CompanionError:
+    return CompanionError(f"This tokenizer.model {why}. Extend a copy of the folder without it.")

@@ -1,7 +1,7 @@
 """Lay a conversation out as text with any model's chat template, and find its answers there.
 
-There is no case for each template. One is tried on small conversations to learn its habits, and
-each result is checked: all of the conversation's text is in it, and only the answers are marked.
+No template gets special code. We render a few small conversations to learn how it behaves, and
+check every result: all of the conversation's text must be in it, and only the answers marked.
 """
 
 import json
@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, lru_cache
+from itertools import islice
 from os.path import commonprefix
 from typing import Any, NamedTuple, NoReturn
 
@@ -20,20 +21,22 @@ from companion.errors import CompanionError, first_line
 from companion.tokenizer.messages import (
     THINK_TAG,
     Message,
+    as_context,
     is_trained,
     outline,
-    pieces_of,
     sample_call,
     sample_tool,
     spelled_out,
+    texts_of,
     without_tools,
 )
 
+# Turns for those small conversations. MARK is a word to look for in the result.
 MARK = "markedtext"
 QUESTION, ANSWER = {"role": "user", "content": "question"}, {"role": "assistant", "content": MARK}
 CALL = {"role": "assistant", "content": "", "tool_calls": [sample_call(MARK)]}
 WITH_TOOLS = {**QUESTION, "tools": [sample_tool("tool")]}
-HIDER = "\ufdd2"  # a code point that no text should hold. Inside a tag, it hides that from Jinja
+HIDER = "\ufdd2"  # never in real text. Put inside <think>, it stops a template finding the tag
 
 
 class Layout(NamedTuple):
@@ -45,14 +48,14 @@ class Layout(NamedTuple):
 
 class Template:
     def __init__(self, source: str, variables: dict[str, str], control: Collection[str]) -> None:
-        """`variables` are such as `eos_token`, and `control` has each control token's spelling."""
+        """`variables` holds `eos_token` and the like. `control` spells each control token."""
         self.source, self.variables = source, variables
         self.control = _any_of(control)
         self.jinja = _compiled(source)
         self._lost_from_outline = lru_cache(1024)(self._try_outline)
 
     def render(self, messages: Sequence[Message], prompting: bool = False) -> str:
-        """Just as Transformers' `apply_chat_template` does."""
+        """The text that Transformers' `apply_chat_template` gives."""
         turns = [without_tools(message) for message in messages]
         for turn in turns:
             turn.pop("train", None)
@@ -71,8 +74,7 @@ class Template:
         """The conversation, up to where the model is to write."""
         messages = spelled_out(messages, self.lacks)
         text = self.render(messages, prompting=True)
-        context = [{**message, "train": False} for message in messages]
-        if lost := _misplaced([Layout(text, [])], context):
+        if lost := _misplaced([Layout(text, [])], as_context(messages)):
             refuse(lost)
         with suppress(CompanionError):  # a prompt needs no mask, so do without if need be
             return Layout(text, self._answers_in(text, messages) or [])
@@ -88,13 +90,16 @@ class Template:
             refuse("it leaves a message's text out, as one made for pictures and text may")
         shape = json.dumps(outline(messages))
         for way in (self._whole, self._answer_by_answer):
-            if not (lost := self._lost_from_outline(way, shape)):
+            lost = self._lost_from_outline(way, shape)
+            if not lost:
                 rows = way(messages)
-                if not (lost := _misplaced(rows, messages)):
+                lost = _misplaced(rows, messages)
+                if not lost:
                     return rows
         refuse(lost)
 
     def _try_outline(self, way: Callable[[list[Message]], list[Layout]], shape: str) -> str:
+        """What goes wrong when an `outline`, given as JSON, is laid out in this way."""
         messages = json.loads(shape)
         return _misplaced(way(messages), messages, all_distinct=True)
 
@@ -104,29 +109,28 @@ class Template:
         return [] if answers is None else [Layout(text, answers)]
 
     def _answers_in(self, text: str, messages: list[Message]) -> list[tuple[int, int]] | None:
-        """An answer starts where its prompt ends. None if some prompt is not in the text."""
+        """Each answer's span. It starts where its prompt ends. None if a prompt is missing."""
         answers = []
-        for i in (i for i, message in enumerate(messages) if is_trained(message)):
+        for i in _trained_turns(messages):
             prompt, so_far = self.render(messages[:i], True), self.render(messages[: i + 1])
             if not text.startswith(prompt):
                 prompt = prompt.removesuffix(self._opening)
-            if not (
-                text.startswith(prompt) and so_far.startswith(prompt.removesuffix(self._opening))
-            ):
+            context = prompt.removesuffix(self._opening)
+            if not text.startswith(prompt) or not so_far.startswith(context):
                 return None
             # A last answer may close with another token than the others do, so count the endings.
             count = len(self._ending.findall(so_far, len(prompt)))
             endings = self._ending.finditer(text, len(prompt))
-            ends = [ending.end() for _, ending in zip(range(count), endings, strict=False)]
+            ends = [ending.end() for ending in islice(endings, count)]
             if len(ends) < count or not (ends or text.startswith(so_far)):
                 return None
             answers.append((len(prompt), ends[-1] if ends else len(so_far)))
         return answers
 
     def _answer_by_answer(self, messages: list[Message]) -> list[Layout]:
-        """Each answer follows the very prompt that the model would be given for it."""
+        """A row for each answer, after the very prompt that the model would be given for it."""
         rows: list[Layout] = []
-        for i in (i for i, message in enumerate(messages) if is_trained(message)):
+        for i in _trained_turns(messages):
             prompt = self.render(messages[:i], True)
             context = prompt.removesuffix(self._opening)
             answer = self._written(messages[:i], messages[i])
@@ -139,12 +143,13 @@ class Template:
             text = context + answer
             start = len(prompt if text.startswith(prompt) else context)
             ends = [ending.end() for ending in self._ending.finditer(text, start)]
+            # A row that continues the one before takes its place.
             earlier = rows.pop().answers if rows and text.startswith(rows[-1].text) else []
             rows.append(Layout(text, [*earlier, (start, ends[-1] if ends else len(text))]))
         return rows
 
     def _written(self, before: list[Message], answer: Message) -> str | None:
-        """What the template adds for this answer, if it only adds."""
+        """The text that the template adds for this answer. None if it also changes earlier text."""
         if not self._keeps_thinking:
             hidden = THINK_TAG.sub(lambda tag: f"<{HIDER}{tag[0][1:]}", answer["content"])
             answer = {**answer, "content": hidden}
@@ -154,7 +159,7 @@ class Template:
 
     @cached_property
     def lacks(self) -> list[str]:
-        """The extras that it has no place for. They are written into the text instead."""
+        """The `EXTRAS` that the template ignores. They are written into a turn's text instead."""
         trials: dict[str, list[Message]] = {
             "reasoning_content": [QUESTION, ANSWER | {"content": "a", "reasoning_content": MARK}],
             "tool_calls": [WITH_TOOLS, CALL],
@@ -172,7 +177,7 @@ class Template:
 
     @cached_property
     def _opening(self) -> str:
-        """What a prompt ends in, though an earlier answer does not start so: often `<think>`."""
+        """Text that ends a prompt but is not put before a finished answer: often `<think>`."""
         prompt = self.render([QUESTION], True)
         shared = commonprefix([prompt, self.render([QUESTION, ANSWER, QUESTION])])  # noqa: RUF071
         return prompt[len(re.sub(r"<[^<>\s]*\Z", "", shared)) :]  # never half of a tag
@@ -204,16 +209,17 @@ class Template:
         text = text.lstrip()
         if not self.end_of_turn or self.end_of_turn not in text:
             return False
-        header = self._header
-        return text.startswith(tuple(self.own_tokens)) or bool(header and text.startswith(header))
+        return text.startswith(self._beginnings)
 
     @cached_property
-    def _header(self) -> str:
-        """What stands before a first question, such as `[INST]`."""
+    def _beginnings(self) -> tuple[str, ...]:
+        """Its control tokens, and what it puts before a first question, such as `[INST]`."""
         before = self._tried([QUESTION]).partition(QUESTION["content"])[0]
-        return before.removeprefix(self.variables.get("bos_token", "")).strip()
+        header = before.removeprefix(self.variables.get("bos_token", "")).strip()
+        return (*self.own_tokens, header) if header else tuple(self.own_tokens)
 
     def _control_after(self, messages: Sequence[Message]) -> list[str]:
+        """The control tokens that follow the last MARK."""
         _, mark, after = self._tried(messages).rpartition(MARK)
         return self.control.findall(after) if mark else []
 
@@ -227,26 +233,31 @@ class Template:
             return ""
 
 
+def _trained_turns(messages: Sequence[Message]) -> list[int]:
+    return [i for i, message in enumerate(messages) if is_trained(message)]
+
+
 def _misplaced(rows: list[Layout], messages: Sequence[Message], all_distinct: bool = False) -> str:
-    """Why these rows are not the conversation, or "" if they are."""
+    """Say which text these rows lose or mark wrongly, or return "" if there is none."""
     if not rows:
         return "it rewrites earlier turns, so the answers cannot be told apart"
     everything = "\n".join(row.text for row in rows)
     answers = "\n".join(row.text[start:end] for row in rows for start, end in row.answers)
-    trained = [i for i, message in enumerate(messages) if is_trained(message)]
-    for turn, what, text in pieces_of(messages[: trained[-1] + 1] if trained else messages):
-        is_answer = turn in trained and what != "tools"
-        place = answers if is_answer else everything
-        is_there = text in place or json.dumps(text, ensure_ascii=False)[1:-1] in place
-        if not is_there and (is_answer or messages[turn]["role"] != "assistant"):
-            return f"it leaves some text out: the {what} of turn {turn + 1}"
-        if all_distinct and not is_answer and text in answers:
-            return f"it puts the {what} of turn {turn + 1} inside an answer"
+    trained = _trained_turns(messages)
+    for turn, message in enumerate(messages[: trained[-1] + 1] if trained else messages):
+        for what, text in texts_of(message):
+            is_answer = turn in trained and what != "tools"
+            place = answers if is_answer else everything
+            is_there = text in place or json.dumps(text, ensure_ascii=False)[1:-1] in place
+            if not is_there and (is_answer or message["role"] != "assistant"):
+                return f"it leaves some text out: the {what} of turn {turn + 1}"
+            if all_distinct and not is_answer and text in answers:
+                return f"it puts the {what} of turn {turn + 1} inside an answer"
     return ""
 
 
 def _compiled(source: str) -> jinja2.Template:
-    """In the environment that Transformers documents. It is a sandbox: templates are downloaded."""
+    """Compile in the environment that Transformers documents: a sandbox, as templates are code."""
 
     def tojson(value: Any, ensure_ascii: bool = False, indent: Any = None, **more: Any) -> str:
         return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, default=str, **more)
@@ -266,7 +277,7 @@ def _compiled(source: str) -> jinja2.Template:
 
 
 def without_generation_tags(source: str) -> str:
-    """They tell Transformers which tokens to train on, and nothing else can read them."""
+    """Make each `{% generation %}` block a plain one. Only Transformers knows that tag."""
     source = re.sub(r"(\{%-?\s*)generation\b", r"\1if true", source)
     return re.sub(r"(\{%-?\s*)endgeneration\b", r"\1endif", source)
 

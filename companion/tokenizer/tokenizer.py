@@ -1,26 +1,36 @@
-"""One class for every kind of tokenizer: text to ids, and ids to text."""
+"""One class for every kind of tokenizer, loaded and saved in the files that Transformers uses."""
 
 import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from companion.errors import CompanionError
-from companion.files import digest
-from companion.tokenizer.chat import ChatEncoder, chatml
+from companion.errors import CompanionError, first_line
+from companion.files import digest, read_json, write_json, write_text
+from companion.hub import find_tokenizer
+from companion.tokenizer import sentencepiece
+from companion.tokenizer.chat import ChatEncoder, Encoded, chatml
+from companion.tokenizer.folder import VOCAB, read_files
 from companion.tokenizer.messages import Message
 
 # Byte-level BPE spells each byte as one visible character: itself, or else one from U+0100 up.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _INVISIBLE = [byte for byte in range(256) if byte not in _VISIBLE]
 BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_INVISIBLE)}
+BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")  # how SentencePiece spells a byte
+
+TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
 
 
 class Tokenizer:
-    """Made by `train_tokenizer` or `load_tokenizer`.
+    """Turns text into ids, and ids into text. Made by `train_tokenizer` or `load_tokenizer`.
 
     Text is always text: spelling `<|endoftext|>` in it never gives that control token.
     """
@@ -51,24 +61,27 @@ class Tokenizer:
         self.prefix_ids: list[int] = probe.ids[: (*probe.special_tokens_mask, 0).index(0)]
         # LLaMA 2's own tokenizer also puts a space before every text.
         self.adds_space = b"".join(map(self.token_bytes, self.encode("a"))) == b" a"
-        self._named = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name in ("bos_token", "eos_token", "pad_token", "unk_token")
-            if (token := settings.get(name))
-        }
-        guesses = [self._named.get("eos_token", ""), "<|endoftext|>", "</s>"]
-        known = [(token, id) for token in guesses if (id := self.token_id(token)) is not None]
-        if not known:
+
+        self._named: dict[str, str] = {}  # such as {"eos_token": "</s>"}
+        for name in ("bos_token", "eos_token", "pad_token", "unk_token"):
+            if token := settings.get(name):
+                self._named[name] = token["content"] if isinstance(token, dict) else token
+        for guess in (self._named.get("eos_token", ""), "<|endoftext|>", "</s>"):
+            eos_id = self.token_id(guess)
+            if eos_id is not None:
+                break
+        else:
             raise CompanionError(
                 "This tokenizer has no end-of-text token. Name one as eos_token in its "
                 "tokenizer_config.json."
             )
-        self._named["eos_token"], self.eos_id = known[0]
-        padding = self.token_id(self._named.get("pad_token", ""))
-        self.pad_id: int = self.eos_id if padding is None else padding
+        self._named["eos_token"] = guess
+        self.eos_id: int = eos_id
+        pad_id = self.token_id(self._named.get("pad_token", ""))
+        self.pad_id: int = eos_id if pad_id is None else pad_id
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Copies, and worker processes, build their own from the same files' contents."""
+        """Pickle only the files' contents. A compiled chat template cannot be pickled."""
         files = (self._definition, self._settings, self._more_stop_ids, self._sentencepiece_model)
         return Tokenizer, files, {"_generation": self._generation}
 
@@ -83,7 +96,7 @@ class Tokenizer:
 
     def encode_chat(
         self, messages: Sequence[Message], add_generation_prompt: bool = False
-    ) -> tuple[list[int], list[bool]]:
+    ) -> Encoded:
         """A conversation's tokens, and a mask that is true on each answer and its end token.
 
         A turn may also have `reasoning_content`, `tool_calls` or `"train": False`, and the first
@@ -93,9 +106,7 @@ class Tokenizer:
             return self._chat.prompt(messages)
         return self.encode_chat_batch([messages])[0]
 
-    def encode_chat_batch(
-        self, conversations: Sequence[Sequence[Message]]
-    ) -> list[tuple[list[int], list[bool]]]:
+    def encode_chat_batch(self, conversations: Sequence[Sequence[Message]]) -> list[Encoded]:
         """The same for many conversations, on every core."""
         encoded = self.encode_chat_rows(conversations)
         if any(len(rows) > 1 for rows in encoded):
@@ -105,10 +116,8 @@ class Tokenizer:
             )
         return [rows[0] for rows in encoded]
 
-    def encode_chat_rows(
-        self, conversations: Sequence[Sequence[Message]]
-    ) -> list[list[tuple[list[int], list[bool]]]]:
-        """Each conversation's rows to train on: one or, if that would lose text, one an answer."""
+    def encode_chat_rows(self, conversations: Sequence[Sequence[Message]]) -> list[list[Encoded]]:
+        """The rows of each conversation: one, or one per answer if a single row would lose text."""
         return self._chat.rows(conversations)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -121,7 +130,7 @@ class Tokenizer:
             return piece.encode()
         if self._byte_level:
             return bytes(BYTE_OF[character] for character in piece)
-        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+        if BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(piece[3:5])
         return piece.replace("▁", " ").encode()
 
@@ -155,3 +164,88 @@ class Tokenizer:
     def fingerprint(self) -> str:
         """Equal for two tokenizers that give the same ids, for texts and for conversations."""
         return digest(json.loads(self._definition), self.eos_id, self.chat_template)
+
+
+def load_tokenizer(name: str | Path) -> Tokenizer:
+    """Load from a folder, a run, a hub name, a `tokenizer.json`, a SentencePiece model, or a
+    `vocab.json` with its `merges.txt`."""
+    path = find_tokenizer(name)
+    if path.is_dir():
+        path = next(p for p in (path / "tokenizer.json", path / "tokenizer.model") if p.exists())
+    folder = path.parent
+    settings = _read_settings(folder)
+    generation = _optional_json(folder / "generation_config.json")
+    stop = generation.get("eos_token_id")
+    stop_ids = [stop] if isinstance(stop, int) else stop or []
+
+    try:
+        if path.name.endswith(VOCAB):
+            definition, model = read_files(path), None
+            settings |= {"tokenizer_class": "PreTrainedTokenizerFast"}
+        elif path.suffix == ".json":
+            definition = path.read_text(encoding="utf-8-sig")
+            beside = folder / "tokenizer.model"
+            model = beside.read_bytes() if beside.exists() else None
+        else:
+            model = path.read_bytes()
+            backend, named = sentencepiece.convert(model)
+            added = _optional_json(folder / "added_tokens.json")
+            definition = sentencepiece.as_configured(backend, settings, added).to_str()
+            settings = named | settings | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        tokenizer = Tokenizer(definition, settings, stop_ids, model)
+    except CompanionError:
+        raise
+    except Exception as error:  # `tokenizers` raises nothing more specific
+        raise CompanionError(
+            f"{path} is not a tokenizer, or is damaged ({first_line(error)})."
+        ) from error
+    tokenizer._generation = generation
+    return tokenizer
+
+
+def save_tokenizer(tokenizer: Tokenizer, folder: str | Path) -> None:
+    """Write the tokenizer, its chat template, and the tokens at which generation stops."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast"} | tokenizer._settings
+    settings.pop("chat_template", None)
+    write_text(folder / "tokenizer.json", tokenizer._definition)
+    write_json(folder / "tokenizer_config.json", settings | tokenizer._named)
+    write_text(folder / "chat_template.jinja", tokenizer.chat_template)
+    if tokenizer._sentencepiece_model:
+        (folder / "tokenizer.model").write_bytes(tokenizer._sentencepiece_model)
+
+    named = {f"{name}_id": tokenizer.token_id(token) for name, token in tokenizer._named.items()}
+    generation = {
+        "bos_token_id": named.get("bos_token_id", tokenizer.eos_id),
+        "pad_token_id": named.get("pad_token_id", tokenizer.eos_id),
+        "eos_token_id": tokenizer.stop_ids,
+    }
+    write_json(folder / "generation_config.json", tokenizer._generation | generation)
+    if (config := folder / "config.json").exists():  # some readers look for them there
+        del generation["pad_token_id"]  # given this, Transformers stops training its embedding
+        write_json(config, read_json(config) | generation)
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    """`tokenizer_config.json`, with the special tokens and chat templates from files beside it."""
+    settings = _optional_json(folder / "special_tokens_map.json")
+    settings |= _optional_json(folder / "tokenizer_config.json")
+    named = settings.get("chat_template")
+    templates = {t["name"]: t["template"] for t in named} if isinstance(named, list) else {}
+    for name, file in TEMPLATE_FILES.items():
+        if (folder / file).exists():
+            templates[name] = (folder / file).read_text(encoding="utf-8-sig")
+    if templates.keys() >= {"default", "tool_use"}:  # Transformers picks between them in this way
+        with_tools = templates["tool_use"].removesuffix("\n")
+        without = templates["default"].removesuffix("\n")
+        settings["chat_template"] = (
+            f"{{% if tools is not none %}}\n{with_tools}{{% else %}}\n{without}{{% endif %}}"
+        )
+    elif templates:
+        settings["chat_template"] = templates.get("default")
+    return settings

@@ -15,8 +15,9 @@ from companion.tokenizer.tokenizer import Tokenizer
 KINDS = ("bpe", "sentencepiece", "char")
 SMALLEST_VOCABULARY = len(CONTROL_TOKENS) + 256
 LARGEST_VOCABULARY = 1_000_000
-# So many letters, digits, signs or spaces in a row. It is tried only where such a run starts.
+# BPE's time to learn from a word grows with the square of its length, so longer ones are cut.
 LONGEST_WORD = 256
+# Letters, digits, signs and spaces. An endless word is too long a run of one kind.
 KINDS_OF_CHARACTER = (r"[^\W\d_]", r"\d", r"[^\w\s]|_", r"\s")
 ENDLESS_WORD = re.compile(
     "|".join(f"(?<!{kind})(?:{kind}){{{LONGEST_WORD + 1},}}" for kind in KINDS_OF_CHARACTER)
@@ -24,7 +25,7 @@ ENDLESS_WORD = re.compile(
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int, kind: str = "bpe") -> Tokenizer:
-    """`vocab_size` counts every entry. A short text may not have enough in it to reach that."""
+    """Learn a tokenizer of `vocab_size` entries in all, or fewer if the text is short."""
     if kind not in KINDS:
         raise CompanionError(f"There is no `{kind}` tokenizer. {did_you_mean(kind, KINDS)}")
     if vocab_size < SMALLEST_VOCABULARY:
@@ -54,9 +55,8 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, kind: str = "bpe") ->
     return Tokenizer(backend.to_str(), settings, sentencepiece_model=model)
 
 
-def in_short_words(texts: Iterable[str]) -> Iterator[str]:
-    """The same texts, cut inside any endless word, such as a genome. BPE's time to learn from a
-    word grows with the square of its length."""
+def _in_short_words(texts: Iterable[str]) -> Iterator[str]:
+    """The same texts, cut inside any endless word, such as a genome."""
     for text in texts:
         start = 0
         for word in ENDLESS_WORD.finditer(text):
@@ -76,7 +76,7 @@ def _byte_level_bpe(texts: Iterable[str], vocab_size: int) -> tokenizers.Tokeniz
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    backend.train_from_iterator(in_short_words(texts), trainer)
+    backend.train_from_iterator(_in_short_words(texts), trainer)
     return backend
 
 

@@ -15,9 +15,8 @@ import pytest
 from filelock import FileLock
 
 from companion.cli.data import clean as command
-from companion.data.cleaning import examine as reading
-from companion.data.cleaning import examine as workers
-from companion.data.cleaning.settings import Settings
+from companion.data import cleaning
+from companion.data.cleaning import Settings, steps
 from companion.data.records import canonical
 from companion.data.sources import Reader, Source
 from tests.data.mock_hub import NAME, mock_hub
@@ -267,7 +266,7 @@ def test_a_document_that_arrives_in_pieces_loses_nothing(clean, tmp_path, monkey
     (book,), source = nonsense(1, 30_000), tmp_path / "book.txt"
     source.write_text(book, encoding="utf-8")
     assert texts(clean(source, "--without=near")["out"]) == [book]
-    monkeypatch.setattr(reading, "MOST_CHARACTERS", 50_000)
+    monkeypatch.setattr(cleaning, "MOST_CHARACTERS", 50_000)
     report = clean(source, out="cut.jsonl")
     assert "".join(texts(report["out"])) == book and report["kept"] > 1
     assert "became several" in report["warnings"][0]
@@ -290,7 +289,7 @@ def test_copies_planted_in_real_text(clean, real_data, tmp_path, name):
 
 @pytest.mark.slow
 def test_any_number_of_workers_gives_the_same_files(clean, dirty, tmp_path, monkeypatch):
-    monkeypatch.setattr(workers, "BATCH_CHARACTERS", 500)
+    monkeypatch.setattr(steps, "BATCH_CHARACTERS", 500)
     one, two = (clean(dirty, dirty, f"--workers={n}", out=f"by {n}") for n in (1, 2))
     for name in ("out", "rejects", "report"):
         with open(one[name], "rb") as ours, open(two[name], "rb") as theirs:  # noqa: PTH123

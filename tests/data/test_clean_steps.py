@@ -9,12 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from companion.data.cleaning import letters as arabic
+from companion.data.cleaning import letters
 from companion.data.cleaning.duplicates import similarities, sketches
-from companion.data.cleaning.examine import examine
 from companion.data.cleaning.letters import census, fold, maths_in, repair, shingles
 from companion.data.cleaning.readability import flesch, osman, readability
-from companion.data.cleaning.settings import Settings
+from companion.data.cleaning.steps import Settings, examine
 from companion.data.records import Preference, Text
 from tests.helpers import exchange, story_texts
 
@@ -139,12 +138,12 @@ def test_the_real_mojibake_is_repaired(real_data):
 
 def test_arabic_options():
     assert (
-        arabic.normalize("أحمد إلى آخـــر مدرسة ﻻ ﻛﺘﺎﺏ ا\u0654") == "احمد الي اخر مدرسه لا كتاب ا"
+        letters.normalize("أحمد إلى آخـــر مدرسة ﻻ ﻛﺘﺎﺏ ا\u0654") == "احمد الي اخر مدرسه لا كتاب ا"
     )
-    assert arabic.remove_diacritics(GOOD["vowelled"]) == "ذهب الطالب إلى المدرسة في الصباح الباكر."
-    assert arabic.stem("الكتاب، بالكتاب (books) كتابهم") == "كتاب، كتاب (books) كتاب"
+    assert letters.remove_diacritics(GOOD["vowelled"]) == "ذهب الطالب إلى المدرسة في الصباح الباكر."
+    assert letters.stem("الكتاب، بالكتاب (books) كتابهم") == "كتاب، كتاب (books) كتاب"
     others = " ".join(GOOD[name] for name in ("english", "chinese", "hindi", "thai", "french"))
-    assert arabic.stem(arabic.remove_diacritics(arabic.normalize(others))) == others
+    assert letters.stem(letters.remove_diacritics(letters.normalize(others))) == others
 
 
 def test_readability_worked_by_hand():

@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from companion.data import pack as packing
-from companion.data import pack as tokenizing
 from companion.data.batches import IGNORE, Windows, shuffled_rows
 from companion.data.pack import pack
 from companion.data.packed import Packed
@@ -62,8 +61,8 @@ def test_chunks_encoded_at_once_give_each_documents_own_tokens(
     cache, tmp_path, tokenizer, monkeypatch, threads, chunk
 ):
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", threads)
-    monkeypatch.setattr(tokenizing, "CHUNK_CHARACTERS", chunk)
-    monkeypatch.setattr(tokenizing, "CHUNKS_AT_ONCE", 5)
+    monkeypatch.setattr(packing, "CHUNK_CHARACTERS", chunk)
+    monkeypatch.setattr(packing, "CHUNKS_AT_ONCE", 5)
     stories = story_texts(300)
     long = "\n\n".join(stories)  # it comes in pieces, which take longer than what follows them
     assert len(long) > 2 * PIECE

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from companion.data import stories as words
+from companion.data import stories
 from companion.data.stories import EASY, SPLITS, VERSION, Story, expand, plots_about, story
 
-PLOTS = [plot for group in words.THINGS_BY_GROUP for plot in plots_about(group)]
-CANDIDATES = [word.lower() for kind in EASY.values() for word in kind.choices] + [*words.SNACKS]
+PLOTS = [plot for group in stories.THINGS_BY_GROUP for plot in plots_about(group)]
+CANDIDATES = [word.lower() for kind in EASY.values() for word in kind.choices] + [*stories.SNACKS]
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def test_no_word_answers_two_kinds_of_question() -> None:
 
 def test_plots_leave_every_answer_to_the_blanks() -> None:
     wordings = [text for plot in PLOTS for step in plot.steps for line in step for text in line]
-    fixed = re.sub(r"\{\w+\}", "", " ".join([*wordings, *words.TRAITS, *words.TIMES]))
+    fixed = re.sub(r"\{\w+\}", "", " ".join([*wordings, *stories.TRAITS, *stories.TIMES]))
     assert not set(words_in(fixed)) & set(CANDIDATES)
 
 
@@ -137,9 +137,9 @@ def test_the_text_is_clean(train: list[Story], fault: str) -> None:
 def test_pronouns_follow_the_child(train: list[Story]) -> None:
     for tale in train:
         name = tale.questions[0]
-        wrong = {"he", "him", "boy"} if name.gold in words.GIRLS else {"she", "her", "girl"}
+        wrong = {"he", "him", "boy"} if name.gold in stories.GIRLS else {"she", "her", "girl"}
         assert not wrong & set(words_in(tale.text)), tale.text
-        assert name.answer.startswith("Her" if name.gold in words.GIRLS else "His")
+        assert name.answer.startswith("Her" if name.gold in stories.GIRLS else "His")
 
 
 def test_stories_are_short(train: list[Story]) -> None:

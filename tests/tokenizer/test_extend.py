@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import sys
 
 import pytest
 import sentencepiece
@@ -133,6 +134,25 @@ def test_mistakes_are_explained(old):
         for model, cause in ((b"version https://git-lfs", "damaged"), (another, "other pieces")):
             with pytest.raises(CompanionError, match=cause):
                 extend_tokenizer(Tokenizer(old._definition, old._settings, (), model), TEXTS, NEW)
+
+
+def test_only_extending_a_tokenizer_model_needs_the_extra(tmp_path, monkeypatch):
+    trained = train_tokenizer(story_texts(40), 400, "sentencepiece")
+    save_tokenizer(trained, tmp_path)
+    for module in ("sentencepiece", "sentencepiece.sentencepiece_model_pb2"):
+        monkeypatch.setitem(sys.modules, module, None)
+    loaded = load_tokenizer(tmp_path)
+    assert loaded.encode(ENGLISH) == trained.encode(ENGLISH)
+    with pytest.raises(CompanionError, match=r"pip install.*\[sentencepiece\]"):
+        extend_tokenizer(loaded, TEXTS, NEW)
+
+
+def test_the_samples_in_a_tokenizer_model_are_dropped():
+    old = train_tokenizer(story_texts(40), 400, "sentencepiece")
+    sample = b"\x22\x0f\x0a\x0d\x0a\x02hi\x12\x07old cut"  # field 4, self_test_data
+    model = old._sentencepiece_model + sample
+    new = extend_tokenizer(Tokenizer(old._definition, old._settings, (), model), TEXTS, NEW)
+    assert new._sentencepiece_model == extend_tokenizer(old, TEXTS, NEW)._sentencepiece_model
 
 
 def read(real_data, name):

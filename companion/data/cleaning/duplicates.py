@@ -1,6 +1,7 @@
-"""Shrink a record to a few hundred bytes, from which its likeness to another can be estimated.
+"""Find exact and near copies among the records that were kept, with MinHash.
 
-Remember the records that were kept, on disk, so that memory does not grow with the corpus.
+Each record is shrunk to a sketch of a few hundred bytes, from which its likeness to another can be
+estimated. The sketches are on disk, so that memory does not grow with the corpus.
 """
 
 import sqlite3
@@ -15,13 +16,34 @@ from companion.data.cleaning.letters import MULTIPLIERS, distinct, fold, maths_i
 from companion.data.records import Conversation, Preference, Record, Text
 from companion.errors import require
 
-BANDS, ROWS = 32, 4
+# Good conversations often differ only in a number or a name, so copies must be more alike.
+TEXT_SIMILARITY, CHAT_SIMILARITY = 0.55, 0.85
+BANDS, ROWS = 32, 4  # two records are compared if all the hashes of some band are equal
 # Short shingles survive the edits to a short text, but any two books have most of them in common.
 SHORT, LONG = 5, 9
-# A text of a length between these is sketched both ways, so it meets longer and shorter copies.
+# A text of a length between these gets both sketches, to match longer and shorter copies.
 LONG_FROM, SHORT_UNTIL = 2000, 4000
-FEW_WORDS = 15  # a shorter text is one shingle, since any change makes it say something else
+TINY = 15  # characters. A shorter text is one shingle, since any change alters its meaning
 AT_ONCE = 2048  # shingles
+# A record is no copy of a much shorter one: the whole article may follow its first paragraph.
+MOST_NEW, FOOTER = 0.25, 60  # what a copy may add: a share of its length, or so many characters
+
+SCHEMA = """
+PRAGMA journal_mode = OFF;
+PRAGMA synchronous = OFF;
+PRAGMA cache_size = -65536;  -- kilobytes
+CREATE TABLE digests (digest BLOB PRIMARY KEY, line INTEGER) WITHOUT ROWID;
+CREATE TABLE sketches (id INTEGER PRIMARY KEY, line INTEGER, length INTEGER, signature BLOB);
+CREATE TABLE buckets (bucket INTEGER PRIMARY KEY, sketch INTEGER);
+"""
+CANDIDATES = f"""
+SELECT line, signature FROM sketches
+WHERE id IN (SELECT sketch FROM buckets WHERE bucket IN ({", ".join("?" * BANDS)}))
+AND length >= ? AND length(signature) = ? ORDER BY id
+"""
+# A bucket holds only its first record. So a record meets one candidate for each band at most,
+# however many share a common phrase with it, and the time grows in step with the corpus.
+FILL = f"INSERT OR IGNORE INTO buckets VALUES {', '.join(['(?, ?)'] * BANDS)}"
 
 
 class Sketch(NamedTuple):
@@ -35,10 +57,10 @@ def sketches(record: Record) -> list[Sketch]:
         sides = _sides(record)
         return [_sketch([fold(side) for side in sides], SHORT, maths_in("|".join(sides)))]
     text = fold(record.text)
-    if len(text) < FEW_WORDS:
-        return [_sketch([text], FEW_WORDS, maths_in(record.text))] if text else []
-    sizes = [SHORT] * (len(text) < SHORT_UNTIL) + [LONG] * (len(text) >= LONG_FROM)
-    return [_sketch([text], size) for size in sizes]
+    if len(text) < TINY:
+        return [_sketch([text], TINY, maths_in(record.text))] if text else []
+    suits = {SHORT: len(text) < SHORT_UNTIL, LONG: len(text) >= LONG_FROM}
+    return [_sketch([text], size) for size in suits if suits[size]]
 
 
 def similarities(signature: bytes, others: list[bytes]) -> np.ndarray:
@@ -49,7 +71,7 @@ def similarities(signature: bytes, others: list[bytes]) -> np.ndarray:
 
 
 def _sides(record: Conversation | Preference) -> list[str]:
-    """What was asked, and what was answered. A shared passage or system turn makes no copy."""
+    """The texts that must each match in a copy: what was asked, and what was answered."""
 
     def said(turns: Conversation, *roles: str) -> str:
         return " ".join(turn["content"] for turn in turns if turn["role"] in roles)
@@ -61,8 +83,8 @@ def _sides(record: Conversation | Preference) -> list[str]:
 
 
 def _sketch(sides: list[str], size: int, maths: str = "") -> Sketch:
-    """One sign makes another sum, however long the words around it. So `maths` is mixed into
-    every value, and records that differ in it have none in common. No maths changes nothing."""
+    """Sketch with shingles of `size`. "1 + 2" is no copy of "1 - 2", however long the text around
+    it, so `maths` is mixed into every value: records that differ in it have none in common."""
     values = np.stack([_minhash(side, size) for side in sides]) ^ zlib.crc32(maths.encode())
     bands = np.hstack(list(values.reshape(len(sides), BANDS, ROWS))).astype(np.uint64)
     buckets = bands @ MULTIPLIERS[: bands.shape[1]] + np.arange(BANDS, dtype=np.uint64)
@@ -84,35 +106,15 @@ def _hasher() -> Any:
     return datasketch.MinHash(BANDS * ROWS, seed=1, hashfunc=int)  # shingles come hashed
 
 
-# A record is no copy of a much shorter one: the whole article may follow its first paragraph.
-MOST_NEW, FOOTER = 0.25, 60  # a share of its length, and characters
-
-SCHEMA = """
-PRAGMA journal_mode = OFF;
-PRAGMA synchronous = OFF;
-PRAGMA cache_size = -65536;  -- kilobytes
-CREATE TABLE digests (digest BLOB PRIMARY KEY, line INTEGER) WITHOUT ROWID;
-CREATE TABLE sketches (id INTEGER PRIMARY KEY, line INTEGER, length INTEGER, signature BLOB);
-CREATE TABLE buckets (bucket INTEGER PRIMARY KEY, sketch INTEGER);
-"""
-CANDIDATES = f"""
-SELECT line, signature FROM sketches
-WHERE id IN (SELECT sketch FROM buckets WHERE bucket IN ({", ".join("?" * BANDS)}))
-AND length >= ? AND length(signature) = ? ORDER BY id
-"""
-# A bucket holds only its first record. So a record meets one candidate for each band at most,
-# however many share a common phrase with it, and the time grows in step with the corpus.
-FILL = f"INSERT OR IGNORE INTO buckets VALUES {', '.join(['(?, ?)'] * BANDS)}"
-
-
 class Index:
-    """A kept record is known by its line in the output."""
+    """The records that were kept, each known by its line in the output."""
 
     def __init__(self, path: Path) -> None:
         self.database = sqlite3.connect(path)
         self.database.executescript(SCHEMA)
 
     def same(self, digest: bytes) -> int | None:
+        """The line of an exact copy, if there is one."""
         query = "SELECT line FROM digests WHERE digest = ?"
         found = self.database.execute(query, [digest]).fetchone()
         return found[0] if found else None

@@ -1,8 +1,6 @@
-"""Count and compare text by its characters. Words will not do: many scripts have no spaces.
+"""Count, compare and repair text, by characters and not words: many scripts have no spaces.
 
-Three ways to make Arabic more uniform. Each loses something, and leaves other scripts alone.
-
-Undo mojibake: UTF-8 that was once read in another encoding. Good text is left as it is.
+The three steps for Arabic each lose something, and leave other scripts alone.
 """
 
 import re
@@ -14,9 +12,17 @@ from functools import cache, lru_cache
 import numpy as np
 
 from companion.errors import CompanionError, did_you_mean, require
-from companion.tokenizer.more_merges import LANGUAGES
+from companion.tokenizer.extend import LANGUAGES
 
-# The shapes that a letter takes inside a word. PDFs often store these, and not the letters.
+DIGIT, SYMBOL, BROKEN = "(digit)", "(symbol)", "(broken)"  # kinds that are not scripts
+SAME_SCRIPT = {"cjk": "han", "ideographic": "han", "katakana-hiragana": "katakana"}
+# A run of numbers is hashed by multiplying it with these, and adding up.
+MULTIPLIERS = np.array([pow(0x9E3779B97F4A7C15, i, 2**64) for i in range(1, 33)], np.uint64)
+# A hyphen, a star, a slash or a full stop is also prose, so it counts only as in -1, 2.5 or x*y.
+IS_MATHS = re.compile(r"[+=<>^×÷±√≤≥≠]|[-*/] ?\(?\d|\.\d|\b\w ?[-*/] ?\w\b|(?<![\w-])-[\w(]")
+MATHS = re.compile(r"\d+|\.(?=\d)|[-+*/=<>^%|()×÷±√≤≥≠]")
+
+# The shapes that an Arabic letter takes inside a word. PDFs often store these instead.
 SHAPES = re.compile("[\ufb50-\ufdff\ufe70-\ufefc]+")
 # Every alef becomes bare, alef maqsura becomes ya, ta marbuta becomes ha, and tatweel goes.
 SPELLINGS = str.maketrans("أإآٱىة", "اااايه", "\u0640")
@@ -24,41 +30,20 @@ SPELLINGS = str.maketrans("أإآٱىة", "اااايه", "\u0640")
 MARKS = "\u0610-\u061a\u064b-\u0652\u0656-\u065f\u0670\u06d6-\u06dc\u06df-\u06e4\u06e7\u06e8"
 MARKS += "\u06ea-\u06ed"
 DIACRITICS = re.compile(f"[{MARKS}]")
-WORD = re.compile(f"[\u0621-\u0655\u0671-\u06d3{MARKS}]+")
+ARABIC_WORD = re.compile(f"[\u0621-\u0655\u0671-\u06d3{MARKS}]+")
 HAMZA_APART = re.compile(f"[اوي][{MARKS}]*[\u0653-\u0655]")
 
-
-def normalize(text: str) -> str:
-    for pattern in (SHAPES, HAMZA_APART):
-        text = pattern.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
-    return text.translate(SPELLINGS)
-
-
-def remove_diacritics(text: str) -> str:
-    return DIACRITICS.sub("", text)
-
-
-def stem(text: str) -> str:
-    return WORD.sub(lambda word: _stem(word[0]), text)
-
-
-@lru_cache(2**16)
-def _stem(word: str) -> str:
-    snowball = require("snowballstemmer", "clean", "Stemming")
-    return snowball.stemmer("arabic").stemWord(word)
-
-
-DIGIT, SYMBOL, BROKEN = "(digit)", "(symbol)", "(broken)"  # kinds that are not scripts
-SAME_SCRIPT = {"cjk": "han", "ideographic": "han", "katakana-hiragana": "katakana"}
-MULTIPLIERS = np.array([pow(0x9E3779B97F4A7C15, i, 2**64) for i in range(1, 33)], np.uint64)
-# A hyphen, a star, a slash or a full stop is also prose, so it counts only as in -1, 2.5 or x*y.
-IS_MATHS = re.compile(r"[+=<>^×÷±√≤≥≠]|[-*/] ?\(?\d|\.\d|\b\w ?[-*/] ?\w\b|(?<![\w-])-[\w(]")
-MATHS = re.compile(r"\d+|\.(?=\d)|[-+*/=<>^%|()×÷±√≤≥≠]")
+# The last byte of ” means nothing in Windows-1252, so it is often lost, and ftfy then gives up.
+LAST_BYTES = bytes(range(0x80, 0xC0))
+ENDINGS = LAST_BYTES.decode("cp1252", "ignore") + LAST_BYTES.decode("latin-1")
+CUT_QUOTE = re.compile(f"â€(?![{ENDINGS}])\ufffd?")
+# ftfy does not know Windows' Arabic encoding, in which every letter becomes ط or ظ and a sign.
+ARABIC_PAIRS = re.compile(f"(?:[طظ][{LAST_BYTES.decode('cp1256')}]){{3}}")
 
 
 @cache
 def kind_of(character: str) -> str | None:
-    """A letter's script, which its Unicode name starts with. None for what takes no room."""
+    """A letter's script, or DIGIT, SYMBOL or BROKEN. None for a space or an invisible mark."""
     category = unicodedata.category(character)
     if character.isspace() or category == "Cf":
         return None
@@ -67,7 +52,7 @@ def kind_of(character: str) -> str | None:
     if category[0] not in "LM":
         return DIGIT if category[0] == "N" else SYMBOL
     plain = unicodedata.normalize("NFKC", character).strip()[:1] or character
-    word = unicodedata.name(plain, "unnamed").split()[0].lower()
+    word = unicodedata.name(plain, "unnamed").split()[0].lower()  # as in GREEK SMALL LETTER PI
     return None if word in ("combining", "variation") else SAME_SCRIPT.get(word, word)
 
 
@@ -78,7 +63,7 @@ def weight_of(character: str) -> int:
 
 
 def census(text: str) -> Counter[str]:
-    """How much of the text is of each kind. The total is its length."""
+    """How many characters of each `kind_of` the text has, by weight. The total is its length."""
     kinds: Counter[str] = Counter()
     for character, count in Counter(text).items():
         if kind := kind_of(character):
@@ -144,25 +129,38 @@ def distinct(hashes: np.ndarray) -> np.ndarray:
     return ordered[np.concatenate([[True], ordered[1:] != ordered[:-1]])]
 
 
-# The last byte of ” means nothing in Windows-1252, so it is often lost, and ftfy then gives up.
-LAST_BYTES = bytes(range(0x80, 0xC0))
-ENDINGS = LAST_BYTES.decode("cp1252", "ignore") + LAST_BYTES.decode("latin-1")
-CUT_QUOTE = re.compile(f"â€(?![{ENDINGS}])\ufffd?")
-# ftfy does not know Windows' Arabic encoding, in which every letter becomes ط or ظ and a sign.
-ARABIC_PAIRS = re.compile(f"(?:[طظ][{LAST_BYTES.decode('cp1256')}]){{3}}")
+def normalize(text: str) -> str:
+    """Give each Arabic letter one spelling."""
+    for pattern in (SHAPES, HAMZA_APART):
+        text = pattern.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
+    return text.translate(SPELLINGS)
+
+
+def remove_diacritics(text: str) -> str:
+    return DIACRITICS.sub("", text)
+
+
+def stem(text: str) -> str:
+    return ARABIC_WORD.sub(lambda word: _stem(word[0]), text)
+
+
+@lru_cache(2**16)
+def _stem(word: str) -> str:
+    snowball = require("snowballstemmer", "clean", "Stemming")
+    return snowball.stemmer("arabic").stemWord(word)
 
 
 def repair(text: str) -> str:
-    """Line by line, since a text may be pasted together from good parts and bad."""
+    """Undo mojibake: UTF-8 that was read in another encoding. Each line is judged by itself."""
     if text.isascii():
         return text
     # `fix_text` would also straighten quotes and narrow Chinese punctuation.
     fix_encoding = require("ftfy", "clean", "Cleaning").fix_encoding
     lines = CUT_QUOTE.sub("â€\x9d", text).split("\n")
-    return "\n".join(line if line.isascii() else fix_encoding(_arabic(line)) for line in lines)
+    return "\n".join(line if line.isascii() else fix_encoding(_from_1256(line)) for line in lines)
 
 
-def _arabic(line: str) -> str:
+def _from_1256(line: str) -> str:
     if ARABIC_PAIRS.search(line):
         with suppress(UnicodeError):
             return line.encode("cp1256").decode("utf-8")

@@ -5,8 +5,7 @@ from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
-from companion.data.cleaning import letters as arabic
-from companion.data.cleaning.letters import letters_in
+from companion.data.cleaning.letters import ARABIC_WORD, letters_in, remove_diacritics
 
 SENTENCE_END = re.compile(r"[.!?؟]+[\"'”’»)\]]*(?:\s|\Z)|\n\s*\n")
 ENGLISH_WORD = re.compile(r"[^\W_]+(?:['’-][^\W_]+)*")
@@ -33,11 +32,11 @@ class Score(NamedTuple):
 
 
 def readability(text: str, kinds: Counter[str]) -> Score | None:
-    """A text in any other language has no score, and so cannot be removed for its score."""
+    """The score of an English or Arabic text, given its `census`. None for other languages."""
     letters = letters_in(kinds)
     if letters["arabic"] > letters.total() / 2:
         is_arabic = len(NOT_ARABIC.findall(text)) < 0.04 * letters["arabic"]
-        return Score("osman", osman(text)) if is_arabic and arabic.WORD.search(text) else None
+        return Score("osman", osman(text)) if is_arabic and ARABIC_WORD.search(text) else None
     if letters["latin"] > letters.total() / 2:
         words = ENGLISH_WORD.findall(text[:10_000].lower())
         if sum(word in ENGLISH for word in words) > 0.04 * len(words):
@@ -54,7 +53,7 @@ def flesch(text: str) -> float:
 
 def osman(text: str) -> float:
     """El-Haj and Rayson (2016), "OSMAN: a novel Arabic readability metric"."""
-    words = arabic.WORD.findall(text)
+    words = ARABIC_WORD.findall(text)
     per_word = sum(map(_difficulty, words)) / len(words)
     return 200.791 - 1.015 * len(words) / _sentences(text) - 24.181 * per_word
 
@@ -76,7 +75,7 @@ def _syllables(word: str) -> int:
 @lru_cache(2**16)
 def _difficulty(word: str) -> int:
     """A word's syllables, and one more for each of being long, complex and Faseeh."""
-    letters = arabic.remove_diacritics(word).replace("\u0640", "")
+    letters = remove_diacritics(word).replace("\u0640", "")
     consonants = len(re.sub("[اى]", "", letters))
     vowels, stresses = len(SHORT_VOWEL.findall(word)), len(STRESS.findall(word))
     if vowels and 2 * (len(word) - len(letters)) >= consonants:  # its vowels are written

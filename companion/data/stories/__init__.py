@@ -5,30 +5,8 @@
     tale.prompt(question)                   # what a model reads
     question.is_correct(question.answer)    # True; works on any reply
 
-A story is one of the plots in `plots/`, with a wording drawn for each sentence and its blanks
-filled from `words.py`. The generator knows what went into each blank, so a program can mark the
-answer to a question.
-
-The words that fill the blanks in a plot.
-
-Names, places, things, colours, friends and snacks are the answers to questions. No word is in two
-of these lists, and none may appear in a plot's own text.
-
-Reads the plots, which are plain text files in `plots/`.
-
-    # a title starts a plot
-
-    Each block of lines is one step of the plot.
-    Each line of a block is [a|one] way to [tell|word] that step.
-
-    Blanks such as {name} are filled in last.
-
-Any line of a block must make sense after any line of the block before. Write "a" before a blank:
-it becomes "an" where it has to.
-
-Questions about a story, and how a reply is marked.
-
-Draws a story: first its facts, then a plot and a wording for each step, then its questions.
+A story is one of the plots in `plots/`, with a wording drawn for each step and its blanks filled
+from the lists below. We know what went into each blank, so a program can mark an answer.
 """
 
 import random
@@ -39,8 +17,15 @@ from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
 from itertools import product
-from typing import NamedTuple, TypedDict, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+VERSION = 1  # part of the packed data's cache key: raise it when any story or question changes
+SPLITS = ("train", "val", "test")
+MIN_WORDS, MAX_WORDS = 55, 85
+T = TypeVar("T")
+
+# Names, places, things, colours, friends and snacks are the answers to questions. No word is in two
+# of these lists, and none may appear in a plot's own text.
 # fmt: off
 GIRLS = (
     "Mia", "Zoe", "Ava", "Lena", "Nora", "Priya", "Sara", "Yuki", "Amara", "Ines", "Mei", "Tess",
@@ -90,71 +75,18 @@ TIMES = (
     "On Monday", "On Friday", "On Saturday", "One Sunday", "After breakfast", "One fine day",
 )
 # fmt: on
-
-
-Line = tuple[str, ...]  # every way to settle the [square|brackets] of one line
-Step = tuple[Line, ...]
-
-
-@dataclass(frozen=True)
-class Plot:
-    title: str
-    steps: tuple[Step, ...]
-
-
-def expand(line: str) -> Line:
-    """Turn "a [big|small] step" into ("a big step", "a small step")."""
-    options = (piece.split("|") for piece in re.split(r"[\[\]]", line))
-    return tuple("".join(pieces) for pieces in product(*options))
-
-
-@cache
-def plots_about(group: str) -> tuple[Plot, ...]:
-    """The plots that suit one group of things, such as "toys"."""
-    source = files("companion.data.stories") / "plots" / f"{group}.txt"
-    plots = []
-    for section in source.read_text(encoding="ascii").split("# ")[1:]:
-        title, *blocks = section.strip().split("\n\n")
-        steps = tuple(tuple(expand(line) for line in block.splitlines()) for block in blocks)
-        plots.append(Plot(title, steps))
-    return tuple(plots)
-
-
-@dataclass(frozen=True)
-class Question:
-    kind: str
-    text: str
-    answer: str
-    """A short sentence that ends with `gold`, spelled as in the story."""
-    wrong_answer: str
-    """The same sentence, with another of the `choices`."""
-    gold: str
-    choices: tuple[str, ...]
-
-    def is_correct(self, reply: str) -> bool:
-        """Whether the reply names the right choice and no other: listing them all earns nothing."""
-        return _named(self.choices, reply) == [self.gold]
-
-    def reworded(self, number: int) -> "Question":
-        """The same question, in one of the wordings that fine-tuning on `stories` never sees."""
-        wordings = NEW_WORDINGS[self.kind]
-        return replace(self, text=wordings[number % len(wordings)])
-
-
-def agrees_with(reply: str, answer: str) -> bool:
-    """`is_correct`, for a question of which only the right answer is known."""
-    for kind in (*EASY.values(), *HARD.values()):
-        if gold := _named(kind.choices, answer):
-            return _named(kind.choices, reply) == gold
-    raise ValueError(f"{answer!r} is no answer to a question about a story")
-
-
-def _named(choices: tuple[str, ...], text: str) -> list[str]:
-    said = set(re.findall(r"\w+", text.lower()))
-    return [choice for choice in choices if choice.lower() in said]
+GIRL = {"kid": "girl", "he": "she", "He": "She", "him": "her", "his": "her", "His": "Her"}
+BOY = {"kid": "boy", "he": "he", "He": "He", "him": "him", "his": "his", "His": "His"}
+CHILD = "a [|{trait} ]{kid} [named|called] {name}"
+MEALS = (
+    "{name} [ate|had|munched] a {child_snack} and the {friend} [ate|had] a {friend_snack}",
+    "the {friend} [ate|had|nibbled] a {friend_snack} and {name} [ate|had] a {child_snack}",
+)
 
 
 class Kind(NamedTuple):
+    """A kind of question."""
+
     choices: tuple[str, ...]
     answer: str  # the key word and a full stop complete it
     wordings: tuple[str, ...]
@@ -211,6 +143,7 @@ HARD = {
     ),
 }
 
+# Fine-tuning on `stories` never sees these.
 NEW_WORDINGS = {
     "name": ("Name the child.", "Who is the story about?", "Tell me who it was."),
     "place": ("Name the place.", "Which place was it?", "Tell me where they went."),
@@ -222,29 +155,25 @@ NEW_WORDINGS = {
 }
 
 
-VERSION = 1
-"""Part of the packed data's cache key. Raise it whenever any story or question changes."""
+@dataclass(frozen=True)
+class Question:
+    kind: str
+    text: str
+    answer: str
+    """A short sentence that ends with `gold`, spelled as in the story."""
+    wrong_answer: str
+    """The same sentence, with another of the `choices`."""
+    gold: str
+    choices: tuple[str, ...]
 
-SPLITS = ("train", "val", "test")
-MIN_WORDS, MAX_WORDS = 55, 85
+    def is_correct(self, reply: str) -> bool:
+        """Whether the reply names the right choice and no other: listing them all earns nothing."""
+        return _named(self.choices, reply) == [self.gold]
 
-T = TypeVar("T")
-
-_GROUP_OF = {thing: group for group, things in THINGS_BY_GROUP.items() for thing in things}
-_GIRL = {"kid": "girl", "he": "she", "He": "She", "him": "her", "his": "her", "His": "Her"}
-_BOY = {"kid": "boy", "he": "he", "He": "He", "him": "him", "his": "his", "His": "His"}
-_CHILD = expand("a [|{trait} ]{kid} [named|called] {name}")
-_MEAL = (
-    *expand("{name} [ate|had|munched] a {child_snack} and the {friend} [ate|had] a {friend_snack}"),
-    *expand("the {friend} [ate|had|nibbled] a {friend_snack} and {name} [ate|had] a {child_snack}"),
-)
-_A_BEFORE_VOWEL = re.compile(r"\b([Aa]) (?=[aeiou])")
-
-
-class Preference(TypedDict):
-    prompt: list[dict[str, str]]
-    chosen: str
-    rejected: str
+    def reworded(self, number: int) -> "Question":
+        """The same question, in one of the wordings that fine-tuning on `stories` never sees."""
+        wordings = NEW_WORDINGS[self.kind]
+        return replace(self, text=wordings[number % len(wordings)])
 
 
 @dataclass(frozen=True)
@@ -265,7 +194,7 @@ class Story:
             {"role": "assistant", "content": question.answer},
         ]
 
-    def preference(self, question: Question) -> Preference:
+    def preference(self, question: Question) -> dict[str, Any]:
         """A pair for DPO or a reward model. The two answers differ only in the key word."""
         return {
             "prompt": [{"role": "user", "content": self.prompt(question)}],
@@ -274,13 +203,19 @@ class Story:
         }
 
 
+class Plot(NamedTuple):
+    title: str
+    steps: list[list[tuple[str, ...]]]  # for each step its lines, and for each line its wordings
+
+
 def story(index: int, split: str = "train") -> Story:
     """Story number `index` of a split: the same on every machine, and never in another split."""
     if split not in SPLITS:
         raise ValueError(f"The stories have no split {split!r}. Use one of: {', '.join(SPLITS)}.")
     rng = random.Random(f"stories/{split}/{index}")
     facts = _draw_facts(rng)
-    plot = _pick(rng, plots_about(_GROUP_OF[facts["thing"]]))
+    group = next(group for group, things in THINGS_BY_GROUP.items() if facts["thing"] in things)
+    plot = _pick(rng, plots_about(group))
 
     # Only the wording is drawn again, so the answers stay evenly spread in every split.
     while True:
@@ -306,33 +241,34 @@ def _pick(rng: random.Random, options: Sequence[T]) -> T:
 
 
 def _pick_other(rng: random.Random, options: Sequence[str], taken: str) -> str:
-    while (option := _pick(rng, options)) == taken:
-        pass
+    option = taken
+    while option == taken:
+        option = _pick(rng, options)
     return option
 
 
 def _split_of(text: str) -> str:
     """The text alone decides its split, so no text can be in two."""
     bucket = zlib.crc32(text.encode()) % 16
-    return "val" if bucket == 0 else "test" if bucket == 1 else "train"
+    return {0: "val", 1: "test"}.get(bucket, "train")
 
 
 def _draw_facts(rng: random.Random) -> dict[str, str]:
     """A word or phrase for every blank that a plot may have."""
     facts = {name: _pick(rng, kind.choices) for name, kind in EASY.items()}
-    facts |= _GIRL if facts["name"] in GIRLS else _BOY
+    facts |= GIRL if facts["name"] in GIRLS else BOY
     facts["child_snack"] = _pick(rng, SNACKS)
     facts["friend_snack"] = _pick_other(rng, SNACKS, facts["child_snack"])
     facts["trait"] = _pick(rng, TRAITS)
     facts["Once"] = _pick(rng, TIMES)
-    facts["child"] = _pick(rng, _CHILD).format_map(facts)
-    facts["meal"] = _pick(rng, _MEAL).format_map(facts)
+    facts["child"] = _pick(rng, expand(CHILD)).format_map(facts)
+    facts["meal"] = _pick(rng, expand(MEALS[0]) + expand(MEALS[1])).format_map(facts)
     return facts
 
 
 def _tell(rng: random.Random, plot: Plot, facts: dict[str, str]) -> str:
     template = " ".join([_pick(rng, _pick(rng, step)) for step in plot.steps])
-    return _A_BEFORE_VOWEL.sub(r"\1n ", template.format_map(facts))
+    return re.sub(r"\b([Aa]) (?=[aeiou])", r"\1n ", template.format_map(facts))
 
 
 def _ask(rng: random.Random, name: str, kind: Kind, facts: dict[str, str], wrong: str) -> Question:
@@ -341,4 +277,37 @@ def _ask(rng: random.Random, name: str, kind: Kind, facts: dict[str, str], wrong
     return Question(name, text, f"{start} {gold}.", f"{start} {wrong}.", gold, kind.choices)
 
 
-__all__ = ["SPLITS", "VERSION", "Question", "Story", "story"]
+@cache
+def plots_about(group: str) -> list[Plot]:
+    """Read the plots for one group of things, such as "toys". In its file, `# ` starts a title.
+
+    Each block of lines is a step, and each line is [a|one] way to [tell|word] it. Any line must
+    make sense after any line of the block before. Write "a" before a {blank}: it may become "an".
+    """
+    source = files("companion.data.stories") / "plots" / f"{group}.txt"
+    plots = []
+    for section in source.read_text(encoding="ascii").split("# ")[1:]:
+        title, *blocks = section.strip().split("\n\n")
+        steps = [[expand(line) for line in block.splitlines()] for block in blocks]
+        plots.append(Plot(title, steps))
+    return plots
+
+
+@cache
+def expand(line: str) -> tuple[str, ...]:
+    """Turn "a [big|small] step" into ("a big step", "a small step")."""
+    options = (piece.split("|") for piece in re.split(r"[\[\]]", line))
+    return tuple("".join(pieces) for pieces in product(*options))
+
+
+def agrees_with(reply: str, answer: str) -> bool:
+    """`is_correct`, for a question of which only the right answer is known."""
+    for kind in (*EASY.values(), *HARD.values()):
+        if gold := _named(kind.choices, answer):
+            return _named(kind.choices, reply) == gold
+    raise ValueError(f"{answer!r} is no answer to a question about a story")
+
+
+def _named(choices: tuple[str, ...], text: str) -> list[str]:
+    said = set(re.findall(r"\w+", text.lower()))
+    return [choice for choice in choices if choice.lower() in said]
