@@ -42,7 +42,7 @@ from companion.tokenizer.messages import as_context, is_trained
 READER_VERSION = 2  # raise it when the same file would be packed differently
 BATCH_CHARACTERS = 2**20  # what is in memory at once
 CHUNK_CHARACTERS = 2**17  # what one thread encodes at once
-CHUNKS_AT_ONCE = 2 + (os.cpu_count() or 1) // 4  # each keeps four or more cores busy
+CHUNKS_AT_ONCE = 2 + (os.cpu_count() or 1) // 4  # a chunk may have work for only four cores
 SHARD_TOKENS = 2**22
 MEGATRON_PIECE = 2**16  # tokens
 BYTES_PER_TOKEN = 3  # a cautious guess, for the check of free disk
@@ -234,10 +234,10 @@ def _copy_tokens(
 
 
 def _check_disk(folder: Path, needed: int) -> None:
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise _no_room(
-            folder, f"Packing needs about {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free"
-        )
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        cause = f"Packing needs about {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free"
+        raise _no_room(folder, cause)
 
 
 def _no_room(folder: Path, cause: str) -> CompanionError:
@@ -352,11 +352,11 @@ def encode_prompts(batch: Iterable[Record], tokenizer: Tokenizer, room: int | No
 def _task(record: Record) -> tuple[Conversation, str | None]:
     """The turns to reply to, and the reply that the data gives, if it gives a good one."""
     if isinstance(record, Text):
-        whole = record.starts and record.ends and record.text.strip()
-        return [{"role": "user", "content": record.text}] if whole else [], None
+        is_whole = record.starts and record.ends and record.text.strip()
+        return ([{"role": "user", "content": record.text}] if is_whole else []), None
     turns = as_conversation(record)
     if turns and turns[-1]["role"] == "assistant":
-        return turns[:-1], turns[-1]["content"] if is_trained(turns[-1]) else None
+        return turns[:-1], (turns[-1]["content"] if is_trained(turns[-1]) else None)
     return turns, None
 
 

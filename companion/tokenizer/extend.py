@@ -10,7 +10,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import tokenizers
@@ -61,9 +61,7 @@ def extend_tokenizer(
         raise CompanionError("Ask for at least one new token, in the mode add or replace.")
     kept_scripts = _named_scripts(keep)
     old = Vocabulary(tokenizer)
-    characters: Counter[str] = Counter()
-    for text in texts:
-        characters.update(text)
+    characters = Counter(chain.from_iterable(texts))
 
     spare: list[str] = []
     if mode == "replace":

@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import tokenizers
@@ -31,9 +32,7 @@ def train(texts: Iterable[str], vocab_size: int) -> bytes:
     # The library gives a piece to every character that it sees. Chinese has thousands, so show
     # it only as many as leave room for merges. The others are spelled in bytes.
     texts = [*texts, " "]  # a space must have a piece, or it would be spelled as the bytes of ▁
-    counts: Counter[str] = Counter()
-    for text in texts:
-        counts.update(text)
+    counts = Counter(chain.from_iterable(texts))
     for character in "\0\t\r\n▁▅":  # these mean something to the trainer itself
         del counts[character]
     common = "".join(c for c, _ in counts.most_common((vocab_size - RESERVED) * 3 // 4))
@@ -130,7 +129,8 @@ def as_configured(
         options = {key: bool(token.get(key)) for key in ("lstrip", "rstrip", "single_word")}
         new = tokenizers.AddedToken(token["content"], special=special, normalized=False, **options)
         backend.add_tokens([new])
-        if (given := backend.token_to_id(token["content"])) != i:
+        given = backend.token_to_id(token["content"])
+        if given != i:
             raise CompanionError(
                 f"The files beside tokenizer.model give {token['content']!r} the id {i}, and by "
                 f"its place it would be {given}. Put this model's tokenizer.json beside them."
@@ -156,7 +156,8 @@ def _with_metaspace(
     backend = tokenizers.Tokenizer.from_str(json.dumps(parts))
     backend.pre_tokenizer = pre_tokenizers.Metaspace("▁", scheme, split=False)
     decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    decoding += [] if scheme == "never" else [decoders.Strip(" ", left=1)]
+    if scheme != "never":
+        decoding.append(decoders.Strip(" ", left=1))
     backend.decoder = decoders.Sequence(decoding)
     return backend
 

@@ -222,7 +222,8 @@ def save_tokenizer(tokenizer: Tokenizer, folder: str | Path) -> None:
         "eos_token_id": tokenizer.stop_ids,
     }
     write_json(folder / "generation_config.json", tokenizer._generation | generation)
-    if (config := folder / "config.json").exists():  # some readers look for them there
+    config = folder / "config.json"
+    if config.exists():  # some readers look for them there
         del generation["pad_token_id"]  # given this, Transformers stops training its embedding
         write_json(config, read_json(config) | generation)
 

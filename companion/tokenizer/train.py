@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
@@ -82,9 +83,7 @@ def _byte_level_bpe(texts: Iterable[str], vocab_size: int) -> tokenizers.Tokeniz
 
 def _characters(texts: Iterable[str], vocab_size: int) -> tokenizers.Tokenizer:
     """BPE with no merges: a token for each common character, and bytes for the rest."""
-    counts: Counter[str] = Counter()
-    for text in texts:
-        counts.update(text)
+    counts = Counter(chain.from_iterable(texts))
     del counts["▁"]  # in a vocabulary like this one, it would stand for a space
     common = [character for character, _ in counts.most_common(vocab_size - SMALLEST_VOCABULARY)]
     pieces = [*CONTROL_TOKENS, *(f"<0x{byte:02X}>" for byte in range(256)), *sorted(common)]

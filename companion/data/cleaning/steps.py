@@ -7,7 +7,6 @@ import os
 import re
 import signal
 import sys
-import threading
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -23,6 +22,7 @@ from companion.data.cleaning.duplicates import Sketch, sketches
 from companion.data.cleaning.readability import Score, readability
 from companion.data.records import Conversation, Preference, Record, Text
 from companion.errors import CompanionError, did_you_mean
+from companion.processes import die_with
 
 # The steps that change a record's Arabic, if asked. `repair` also changes records.
 ARABIC_STEPS = {
@@ -230,7 +230,9 @@ def examined(
         return
 
     workers = min(workers, 61) if sys.platform == "win32" else workers  # its limit
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
+    pool = ProcessPoolExecutor(
+        workers, multiprocessing.get_context("spawn"), _follow, (os.getpid(),)
+    )
     waiting: deque[tuple[list[Document], Future[list[Verdict]]]] = deque()
     try:
         for batch in chain(first, rest):
@@ -271,13 +273,7 @@ def _submit(pool: ProcessPoolExecutor, batch: list[Record], settings: Settings) 
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _follow_parent() -> None:
+def _follow(parent: int) -> None:
     """Run in each worker: leave Ctrl-C to the parent, and exit if the parent is killed."""
-
-    def watch() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=watch, daemon=True).start()
+    die_with(parent)
