@@ -1,6 +1,6 @@
 """Open questions: the model writes an answer, which is compared with the right ones.
 
-How close is a written answer to the right one? Each score lies from 0 to 1.
+`evaluate_answers` asks them. The scores that it gives follow, and each lies from 0 to 1.
 """
 
 import re
@@ -39,79 +39,6 @@ NUMBER = re.compile(
     r"(?P<digits>\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"(?:/(?P<below>[1-9]\d*))?"
 )
-
-
-def exact_match(answer: str, reference: str) -> float:
-    ours, theirs = _squad_words(answer), _squad_words(reference)
-    if not theirs:  # the right answer is "A", or "+"
-        return float(_plain(answer).strip(" .\n") == _plain(reference).strip(" .\n"))
-    return float(ours == theirs)
-
-
-def token_f1(answer: str, reference: str) -> float:
-    """The words that the two share, in any order."""
-    ours, theirs = _squad_words(answer), _squad_words(reference)
-    if not theirs:
-        return exact_match(answer, reference)
-    shared = (Counter(ours) & Counter(theirs)).total()
-    return 2 * shared / (len(ours) + len(theirs))  # the harmonic mean of precision and recall
-
-
-def rouge_l(answer: str, reference: str) -> float:
-    """The most words that the two share in the same order, with gaps allowed."""
-    ours, theirs = _rouge_words(answer), _rouge_words(reference)
-    if not theirs:
-        return exact_match(answer, reference)
-    longest = [0] * (len(theirs) + 1)  # for our words so far, against each beginning of theirs
-    for word in ours:
-        before = longest.copy()
-        for i, other in enumerate(theirs):
-            longest[i + 1] = before[i] + 1 if word == other else max(before[i + 1], longest[i])
-    return 2 * longest[-1] / (len(ours) + len(theirs))
-
-
-def same_number(answer: str, reference: str) -> float:
-    found = final_number(answer)
-    return float(found is not None and found == final_number(reference))
-
-
-def final_number(text: str) -> Decimal | None:
-    """The first number after GSM8K's mark, ####, or else the last one in the text."""
-    marked = NUMBER.search(text.rpartition("####")[2].lstrip(" ").partition("\n")[0])
-    numbers = [marked] if marked and "####" in text else list(NUMBER.finditer(text))
-    if not numbers:
-        return None
-    minus, digits, below = numbers[-1].groups()
-    value = Decimal("-" * bool(minus) + digits.replace(",", ""))
-    return value / Decimal(below) if below else value
-
-
-def is_numeric(reference: str) -> bool:
-    """Whether it is a number alone, or a worked solution that marks its result."""
-    result = reference.rpartition("####")[2]
-    return bool(NUMBER.fullmatch(result.strip(" \n$€£¥%").removesuffix(".")))
-
-
-def _plain(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold()
-
-
-def _squad_words(text: str) -> list[str]:
-    """As SQuAD's scorer splits them: without case, punctuation or English articles."""
-    kept = (c for c in _plain(text) if c not in string.punctuation and _kind(c) != "P")
-    return re.sub(r"\b(a|an|the)\b", " ", UNSPACED.sub(r" \g<0> ", "".join(kept))).split()
-
-
-def _rouge_words(text: str) -> list[str]:
-    """Runs of letters, their marks and digits, in any script."""
-    spaced = "".join(c if _kind(c) in "LMN" else " " for c in _plain(text))
-    return UNSPACED.sub(r" \g<0> ", spaced).split()
-
-
-def _kind(character: str) -> str:
-    return unicodedata.category(character)[0]
-
-
 MOST_TOKENS, MOST_ROWS = 8192, 32  # in one batch, counting the answers
 
 
@@ -142,8 +69,7 @@ def evaluate_answers(
     asked = with_examples(data, shots_from, False, shots, limit, seed)
     tasks = [task for task, _ in asked]
     references = [answer for task in tasks for answer in task.answers]
-    scorers = {"exact_match": exact_match, "f1": token_f1}
-    scorers["rouge_l"] = rouge_l
+    scorers = {"exact_match": exact_match, "f1": token_f1, "rouge_l": rouge_l}
     if all(map(is_numeric, references)):
         scorers["number"] = same_number
 
@@ -176,7 +102,10 @@ def evaluate_answers(
 def _fit(
     tokenizer: Tokenizer, task: Task, examples: list[Task], template: str, chat: bool, room: int
 ) -> dict[str, Any]:
-    """Leave out examples, then earlier turns, and then the start of the query, until it fits."""
+    """A question's prompt, in at most `room` tokens, and what was left out to make it fit.
+
+    The examples go first, then the earlier turns, and then the start of the query.
+    """
 
     def turn(role: str, text: str) -> dict[str, str]:
         return {"role": role, "content": text}
@@ -198,7 +127,8 @@ def _fit(
 
     query = task.query(labelled=not chat)
     for shots in range(len(examples), -1, -1):
-        if fits(whole := prompt(shots, task.earlier, query)):
+        whole = prompt(shots, task.earlier, query)
+        if fits(whole):
             return {"prompt": whole, "shots": shots, "cropped": False}
     start = bisect_left(range(len(query)), True, key=lambda i: fits(prompt(0, (), query[i:])))
     if start == len(query):
@@ -231,3 +161,77 @@ def _write(
             if finished or len(written[row]) == room[row]:
                 room[row] = 0  # so `write_rows` drops the row
                 yield rows[row], text.strip(), finished
+
+
+def exact_match(answer: str, reference: str) -> float:
+    """1 if the two have the same words, apart from case, punctuation and articles."""
+    ours, theirs = _squad_words(answer), _squad_words(reference)
+    if not theirs:  # the right answer is "A", or "+"
+        return float(_plain(answer).strip(" .\n") == _plain(reference).strip(" .\n"))
+    return float(ours == theirs)
+
+
+def token_f1(answer: str, reference: str) -> float:
+    """The F1 score of the words that the two share, in any order."""
+    ours, theirs = _squad_words(answer), _squad_words(reference)
+    if not theirs:
+        return exact_match(answer, reference)
+    shared = (Counter(ours) & Counter(theirs)).total()
+    return 2 * shared / (len(ours) + len(theirs))  # the harmonic mean of precision and recall
+
+
+def rouge_l(answer: str, reference: str) -> float:
+    """The F1 score of the most words that the two share in the same order, with gaps allowed."""
+    ours, theirs = _rouge_words(answer), _rouge_words(reference)
+    if not theirs:
+        return exact_match(answer, reference)
+    longest = [0] * (len(theirs) + 1)  # for our words so far, against each beginning of theirs
+    for word in ours:
+        before = longest.copy()
+        for i, other in enumerate(theirs):
+            longest[i + 1] = before[i] + 1 if word == other else max(before[i + 1], longest[i])
+    return 2 * longest[-1] / (len(ours) + len(theirs))
+
+
+def same_number(answer: str, reference: str) -> float:
+    found = final_number(answer)
+    return float(found is not None and found == final_number(reference))
+
+
+def final_number(text: str) -> Decimal | None:
+    """The first number after GSM8K's mark, ####, or else the last one in the text."""
+    marked = NUMBER.search(text.rpartition("####")[2].lstrip(" ").partition("\n")[0])
+    numbers = [marked] if marked and "####" in text else list(NUMBER.finditer(text))
+    if not numbers:
+        return None
+    minus, digits, below = numbers[-1].groups()
+    sign = "-" if minus else ""
+    value = Decimal(sign + digits.replace(",", ""))
+    return value / Decimal(below) if below else value
+
+
+def is_numeric(reference: str) -> bool:
+    """Whether it is a number alone, or a worked solution that marks its result."""
+    result = reference.rpartition("####")[2]
+    return bool(NUMBER.fullmatch(result.strip(" \n$€£¥%").removesuffix(".")))
+
+
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+def _squad_words(text: str) -> list[str]:
+    """As SQuAD's scorer splits them: without case, punctuation or English articles."""
+    kept = (c for c in _plain(text) if c not in string.punctuation and _kind(c) != "P")
+    return re.sub(r"\b(a|an|the)\b", " ", UNSPACED.sub(r" \g<0> ", "".join(kept))).split()
+
+
+def _rouge_words(text: str) -> list[str]:
+    """Runs of letters, their marks and digits, in any script."""
+    spaced = "".join(c if _kind(c) in "LMN" else " " for c in _plain(text))
+    return UNSPACED.sub(r" \g<0> ", spaced).split()
+
+
+def _kind(character: str) -> str:
+    """Unicode's class for it: L for a letter, M a mark, N a number, P punctuation, and so on."""
+    return unicodedata.category(character)[0]

@@ -1,6 +1,5 @@
 """Write a Llama as one GGUF file for llama.cpp: its shape, its tokenizer and its weights."""
 
-from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -10,28 +9,17 @@ from torch import Tensor
 
 from companion.console import note, progress
 from companion.errors import CompanionError, require
-from companion.inference.gguf_tokenizer import add_tokenizer, vocabulary_of
+from companion.inference.gguf_tokenizer import add_tokenizer
 from companion.model import Llama, LlamaConfig
 from companion.model.rope_scaling import RopeScaling, scaled_rope
 from companion.tokenizer import Tokenizer
 
 # What we call each way to store the matrices, and GGUF's name for it.
 PRECISIONS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0"}
-IN_A_BLOCK = {
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
 
 
 def write_gguf(model: Llama, tokenizer: Tokenizer, path: Path, precision: str) -> None:
-    """The norms' gains are always float32, and `precision` is for the matrices."""
+    """Write the file, with the matrices in `precision`. The norms' gains are always float32."""
     gguf = require("gguf", "gguf", "Exporting to GGUF")
     stored_as = PRECISIONS[precision]
     with closing(gguf.GGUFWriter(path, "llama")) as writer:
@@ -40,10 +28,9 @@ def write_gguf(model: Llama, tokenizer: Tokenizer, path: Path, precision: str) -
         )
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _add_shape(writer, model.config, tokenizer.vocab_size)
-        weights = dict(_weights(model, tokenizer.vocab_size))
-        if (slowdowns := _add_rope(writer, model.config)) is not None:
-            weights["rope_freqs.weight"] = slowdowns
-        add_tokenizer(writer, vocabulary_of(tokenizer), tokenizer)
+        weights = _weights(gguf, model, tokenizer.vocab_size)
+        weights |= _add_rope(writer, model.config)
+        add_tokenizer(writer, tokenizer)
 
         # The table of tensors comes first. Then each is converted as it is written, to save memory.
         types = _types(weights, stored_as)
@@ -78,13 +65,17 @@ def _add_shape(writer: Any, config: LlamaConfig, vocab_size: int) -> None:
     writer.add_layer_norm_rms_eps(config.norm_eps)
 
 
-def _add_rope(writer: Any, config: LlamaConfig) -> Tensor | None:
-    """llama.cpp knows linear scaling and plain YaRN by name. For the others it takes a tensor,
-    which we return: how many times slower each pair turns."""
+def _add_rope(writer: Any, config: LlamaConfig) -> dict[str, Tensor]:
+    """Add RoPE's settings, and return the tensor that they need, if any.
+
+    llama.cpp knows linear scaling and plain YaRN by name. For the others it takes a tensor that
+    says how many times slower each pair turns.
+    """
     writer.add_rope_dimension_count(config.head_dim)
     writer.add_rope_freq_base(config.rope_theta)
-    if not (scaling := config.rope_scaling):
-        return None
+    scaling = config.rope_scaling
+    if not scaling:
+        return {}
     if scaling.kind == "dynamic":
         raise CompanionError(
             "This model has rope_scaling=dynamic, which llama.cpp lacks. It has linear, yarn and "
@@ -96,25 +87,24 @@ def _add_rope(writer: Any, config: LlamaConfig) -> Tensor | None:
         writer.add_rope_scaling_factor(scaling.factor)
         if scaling.kind == "yarn":
             writer.add_rope_scaling_orig_ctx_len(scaling.original_max_seq_len)
-        return None
+        return {}
     if scaling.magnitude != 1:
         writer.add_rope_scaling_attn_factors(scaling.magnitude)
     one = torch.ones(1)  # at position 1, a pair's angle is its speed
     cos, sin = scaled_rope(one, one, config.head_dim, config.rope_theta, scaling)
     unscaled = config.rope_theta ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
-    return unscaled / torch.atan2(sin, cos).flatten()
+    return {"rope_freqs.weight": unscaled / torch.atan2(sin, cos).flatten()}
 
 
-def _weights(model: Llama, vocab_size: int) -> Iterator[tuple[str, Tensor]]:
-    """Spare embedding rows are left out, since llama.cpp could pick one as the next token."""
-    weights = model.state_dict()
-    yield "token_embd.weight", weights["model.embed_tokens.weight"][:vocab_size]
-    for layer in range(model.config.n_layers):
-        for ours, theirs in IN_A_BLOCK.items():
-            yield f"blk.{layer}.{theirs}.weight", weights[f"model.layers.{layer}.{ours}.weight"]
-    yield "output_norm.weight", weights["model.norm.weight"]
-    if not model.config.tie_embeddings:  # without a head, llama.cpp uses the embeddings
-        yield "output.weight", weights["lm_head.weight"][:vocab_size]
+def _weights(gguf: Any, model: Llama, vocab_size: int) -> dict[str, Tensor]:
+    """The model's weights, under llama.cpp's names."""
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.n_layers)
+    weights = {names.get_name(key, [".weight"]): w for key, w in model.state_dict().items()}
+    for name in ("token_embd.weight", "output.weight"):
+        weights[name] = weights[name][:vocab_size]  # llama.cpp could pick a spare row as a token
+    if model.config.tie_embeddings:  # without a head, llama.cpp uses the embeddings
+        del weights["output.weight"]
+    return weights
 
 
 def _pairs_side_by_side(weight: Tensor, head_dim: int) -> Tensor:
@@ -123,6 +113,7 @@ def _pairs_side_by_side(weight: Tensor, head_dim: int) -> Tensor:
 
 
 def _types(weights: dict[str, Tensor], stored_as: str) -> dict[str, str]:
+    """How each weight is to be stored."""
     types = {name: stored_as if weight.ndim == 2 else "F32" for name, weight in weights.items()}
     ragged = [name for name in weights if types[name] == "Q8_0" and weights[name].shape[1] % 32]
     if ragged:

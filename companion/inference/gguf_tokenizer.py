@@ -6,7 +6,6 @@ another way is refused here: the model would load, and read ids that it was neve
 
 import json
 import re
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from companion.console import warn
@@ -29,22 +28,13 @@ SPLITS = {
     ((f"the pattern {LLAMA_3}", "bytes"), True): "llama-bpe",
     ((f"the pattern {LLAMA_3}", "bytes"), False): "smaug-bpe",
 }
-WORDS = "the pattern  *[^ ]+"  # how we speed up a SentencePiece model
+WORDS = "the pattern  *[^ ]+"  # our SentencePiece tokenizers split a text into words, for speed
 AT_THE_START, AFTER_CONTROL = "a space first if there is none", "the same after a control token"
 METASPACE = {"never": [], "first": [AT_THE_START], "always": [AT_THE_START, AFTER_CONTROL]}
 
 
-@dataclass
-class Vocabulary:
-    pieces: list[str]
-    types: list[int]
-    split: str | None = None  # these two for byte-level BPE
-    merges: list[str] | None = None
-    scores: list[float] | None = None  # and these for SentencePiece's kind
-    adds_space: bool = False
-
-
-def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
+def add_tokenizer(writer: Any, tokenizer: Tokenizer) -> None:
+    """Add the vocabulary, the special tokens and the chat template to a `gguf.GGUFWriter`."""
     definition = json.loads(tokenizer._backend.to_str())  # with every default filled in
     model = definition["model"]
     if model["type"] != "BPE":
@@ -55,64 +45,60 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
     if len(tokenizer.prefix_ids) > 1:
         _refuse("it puts more than one token before a text")
 
-    vocabulary = _entries(definition, tokenizer.vocab_size)
+    pieces, types = _pieces(definition, tokenizer.vocab_size)
     steps = [*_steps(definition["normalizer"]), *_steps(definition["pre_tokenizer"])]
     if model["byte_fallback"] and not {"bytes", "GPT-2's pattern"} & set(steps):
-        _as_sentencepiece(vocabulary, tokenizer, model, steps)
+        _add_sentencepiece(writer, tokenizer, model, steps, pieces, types)
     elif split := SPLITS.get((tuple(steps), model["ignore_merges"])):
         if not model["merges"]:
             _refuse("it is byte-level BPE with no merges")
-        vocabulary.split, vocabulary.merges = split, [" ".join(pair) for pair in model["merges"]]
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(split)
+        writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
+        writer.add_add_space_prefix(False)
     else:
-        steps += ["ignore_merges"] * model["ignore_merges"]
+        if model["ignore_merges"]:
+            steps.append("ignore_merges")
         _refuse(f"it uses {', then '.join(steps) or 'BPE without byte_fallback'}")
-    return vocabulary
-
-
-def add_tokenizer(writer: Any, vocabulary: Vocabulary, tokenizer: Tokenizer) -> None:
-    """`writer` is a `gguf.GGUFWriter`."""
-    writer.add_tokenizer_model("gpt2" if vocabulary.merges else "llama")
-    writer.add_tokenizer_pre(vocabulary.split or "default")
-    writer.add_token_list(vocabulary.pieces)
-    writer.add_token_types(vocabulary.types)
-    if vocabulary.merges:
-        writer.add_token_merges(vocabulary.merges)
-    else:
-        writer.add_token_scores(vocabulary.scores)
-    writer.add_add_space_prefix(vocabulary.adds_space)
+    writer.add_token_list(pieces)
+    writer.add_token_types(types)
 
     bos = tokenizer.token_id(tokenizer._named.get("bos_token", ""))
-    writer.add_bos_token_id((*tokenizer.prefix_ids, tokenizer.eos_id if bos is None else bos)[0])
+    if tokenizer.prefix_ids:
+        bos = tokenizer.prefix_ids[0]
+    writer.add_bos_token_id(tokenizer.eos_id if bos is None else bos)
     writer.add_add_bos_token(bool(tokenizer.prefix_ids))
     writer.add_add_eos_token(False)
-    if UNKNOWN in vocabulary.types:
-        writer.add_unk_token_id(vocabulary.types.index(UNKNOWN))
+    if UNKNOWN in types:
+        writer.add_unk_token_id(types.index(UNKNOWN))
 
     # A file has three places for stop tokens: the end of a text, of a turn, and of a message.
     writer.add_eos_token_id(tokenizer.eos_id)
     others = [token for token in tokenizer.stop_ids[1:] if token < tokenizer.vocab_size]
-    others.sort(key=lambda token: vocabulary.pieces[token] not in tokenizer.chat_template)
+    # Those that the chat template uses come first.
+    others.sort(key=lambda token: pieces[token] not in tokenizer.chat_template)
     for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False):
         add(token)
-    if left_out := [vocabulary.pieces[token] for token in others[2:]]:
+    if left_out := [pieces[token] for token in others[2:]]:
         warn(f"GGUF holds three stop tokens, so llama.cpp may not stop at {left_out}.")
 
     writer.add_chat_template(without_generation_tags(tokenizer.chat_template))
 
 
-def _entries(definition: dict[str, Any], size: int) -> Vocabulary:
-    vocabulary = Vocabulary([f"[PAD{i}]" for i in range(size)], [UNUSED] * size)
+def _pieces(definition: dict[str, Any], size: int) -> tuple[list[str], list[int]]:
+    """Each id's text, and its type."""
+    pieces, types = [f"[PAD{i}]" for i in range(size)], [UNUSED] * size
     for piece, i in definition["model"]["vocab"].items():
-        vocabulary.pieces[i], vocabulary.types[i] = piece, NORMAL
+        pieces[i], types[i] = piece, NORMAL
     for token in definition["added_tokens"]:
         for option in ("lstrip", "rstrip", "single_word"):
             if token[option]:
                 _refuse(f"its added token {token['content']!r} has {option}")
         kind = CONTROL if token["special"] else USER_DEFINED
         is_unknown = token["content"] in ("<unk>", definition["model"]["unk_token"])
-        vocabulary.pieces[token["id"]] = token["content"]
-        vocabulary.types[token["id"]] = UNKNOWN if is_unknown and token["special"] else kind
-    return vocabulary
+        pieces[token["id"]] = token["content"]
+        types[token["id"]] = UNKNOWN if is_unknown and token["special"] else kind
+    return pieces, types
 
 
 def _steps(part: dict[str, Any] | None) -> list[str]:
@@ -140,12 +126,21 @@ def _steps(part: dict[str, Any] | None) -> list[str]:
             return [(part or {})["type"]]
 
 
-def _as_sentencepiece(
-    vocabulary: Vocabulary, tokenizer: Tokenizer, model: dict[str, Any], steps: list[str]
+def _add_sentencepiece(
+    writer: Any,
+    tokenizer: Tokenizer,
+    model: dict[str, Any],
+    steps: list[str],
+    pieces: list[str],
+    types: list[int],
 ) -> None:
-    """llama.cpp keeps no merges for this kind. It joins the neighbours that make the piece with
-    the best score, so the piece of an earlier merge gets a higher one."""
-    pieces, types = vocabulary.pieces, vocabulary.types
+    """Add a score for each piece, and respell `pieces` and `types` as llama.cpp expects them.
+
+    llama.cpp keeps no merges for this kind. It joins the neighbours that make the piece with the
+    best score, so the piece of an earlier merge gets a higher one.
+    """
+    writer.add_tokenizer_model("llama")
+    writer.add_tokenizer_pre("default")
     known = {"a space first", AT_THE_START, AFTER_CONTROL, "▁ for a space", WORDS}
     if unknown := [step for step in steps if step not in known]:
         _refuse(f"it uses {', then '.join(unknown)}")
@@ -157,7 +152,7 @@ def _as_sentencepiece(
         if first in BYTE_PIECES or second in BYTE_PIECES:
             _refuse(f"it merges the bytes {first} and {second}")
         ranks.setdefault(first + second, rank)
-    vocabulary.scores = [-float(ranks.get(piece, len(model["merges"]))) for piece in pieces]
+    writer.add_token_scores([-float(ranks.get(piece, len(model["merges"]))) for piece in pieces])
 
     for i, piece in enumerate(pieces):
         if piece in BYTE_PIECES:
@@ -174,12 +169,12 @@ def _as_sentencepiece(
         i = pieces.index("<0x20>")
         pieces[i], types[i] = SPACE, NORMAL
 
-    vocabulary.adds_space = any(step.startswith("a space first") for step in steps)
+    adds_space = any(step.startswith("a space first") for step in steps)
     # llama.cpp puts a space either before a text and after every control token, or nowhere. For a
     # tokenizer that does only the first, a model that chats gets the right ids in a conversation.
     chats = tokenizer.chat_template != chatml(bool(tokenizer.prefix_ids), has_im_end=False)
     if AT_THE_START in steps and AFTER_CONTROL not in steps and chats:
-        vocabulary.adds_space = False
+        adds_space = False
         warn(
             "this tokenizer's Metaspace puts a space before a plain text, which llama.cpp will "
             "not. Conversations get the same ids. Start any other prompt with a space."
@@ -190,6 +185,7 @@ def _as_sentencepiece(
             "SentencePiece does. This tokenizer's Metaspace does not always, so the ids can "
             "differ there."
         )
+    writer.add_add_space_prefix(adds_space)
 
 
 def _refuse(reason: str) -> NoReturn:

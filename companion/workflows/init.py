@@ -27,7 +27,7 @@ SIZES = {
     "215m": ("215m", []),
 }
 TINY_PARAMETERS = 20_000_000  # a model below this is fine-tuned as boldly as `tiny` is
-# For a fine-tune that does not fit, in turn. Adapters start from zero, and take a higher rate.
+# Tried in turn when a fine-tune does not fit. Adapters start from zero, and take a higher rate.
 LORA = ["lora.rank=16", "lr=2e-4", "min_lr=2e-5"]
 SMALLER = {"LoRA": LORA, "QLoRA": [*LORA, "lora.quantize=nf4"]}
 MOST_EPOCHS = 3
@@ -40,8 +40,8 @@ HEADER = (
 
 
 def check_data(name: str, objective: str) -> str:
-    """Read the start of it. Return the name as a recipe should hold it."""
-    name = _anchored(name)
+    """Check that the data's start suits the objective. Return its name as a recipe holds it."""
+    name = _absolute(name)
     try:
         records = Reader(Source([name]), chat=objective == "sft")
         characters = 0
@@ -52,7 +52,7 @@ def check_data(name: str, objective: str) -> str:
             if objective == "pretrain" and characters >= FEWEST_CHARACTERS:
                 return name
     except CompanionError as error:
-        if "--" not in str(error).replace(name, ""):
+        if "--" not in str(error).replace(name, ""):  # its cure is not an option
             raise
         raise CompanionError(
             f"{error}\nGive that option to `companion data convert`, and name what it writes here."
@@ -63,16 +63,17 @@ def check_data(name: str, objective: str) -> str:
 
 
 def check_model(name: str) -> str:
-    """Only its config is read."""
-    name = _anchored(name)
+    """Check that the model's config can be read. Return its name as a recipe holds it."""
+    name = _absolute(name)
     _parameters(name)
     return name
 
 
 def design(objective: str, data: str, model: str, hardware: str) -> Recipe:
-    """`model` is one of `SIZES` or, for SFT, the model to start from.
+    """A recipe that suits the amount of data, and fits the hardware.
 
-    `hardware` is `auto`, `cpu` or the name of a GPU.
+    `model` is one of `SIZES` or, for SFT, the model to start from. `hardware` is `auto`, `cpu` or
+    the name of a GPU.
     """
     if objective == "pretrain":
         base, changes = SIZES[model]
@@ -97,11 +98,12 @@ def design(objective: str, data: str, model: str, hardware: str) -> Recipe:
 
     job = replace(job, recipe=load_recipe(base, changes))
     fitting = cure(job)
-    for method, more in SMALLER.items() if objective == "sft" and not fitting else ():
-        if fitting := cure(replace(job, recipe=load_recipe(base, [*changes, *more]))):
-            note(f"\nTraining every weight would not fit, so the recipe uses {method}.")
-            changes += more
-            break
+    if objective == "sft" and not fitting:
+        for method, more in SMALLER.items():
+            if fitting := cure(replace(job, recipe=load_recipe(base, [*changes, *more]))):
+                note(f"\nTraining every weight would not fit, so the recipe uses {method}.")
+                changes += more
+                break
     if not fitting:
         raise CompanionError(
             f"A model of {count_parameters(job.config):,} parameters does not fit in the "
@@ -139,14 +141,15 @@ def _lines(section: Any, indent: str) -> list[str]:
             lines += ["", f"{key}:", *inside] if inside else []
         elif value != field.default or key in ALWAYS_WRITTEN:
             about = " ".join(field.description.split())
-            lines += [""] * (not indent)
+            if not indent:
+                lines.append("")
             lines += [f"{indent}# {line}" for line in textwrap.wrap(about, 96)]
             lines.append(f"{indent}{key}: {_scalar(value)}")
     return lines
 
 
 def _scalar(value: Any) -> str:
-    """On one line. Text is always quoted and escaped, so it cannot turn into YAML of its own."""
+    """A value as one line of YAML. Text is always quoted, so it cannot be read as more YAML."""
     if isinstance(value, list):
         return f"[{', '.join(map(_scalar, value))}]"
     style = '"' if isinstance(value, str) else None
@@ -159,8 +162,11 @@ def _parameters(model: str) -> int:
     return count_parameters(planned_config(recipe, None))
 
 
-def _anchored(name: str) -> str:
-    """A path becomes absolute. Dragging a file to a terminal quotes it, or escapes its spaces."""
+def _absolute(name: str) -> str:
+    """An absolute path for a file, less the quotes or escapes that dragging it to a terminal adds.
+
+    Any other name stays as it is.
+    """
     if name.partition(":")[0] in EMBEDDED_CORPORA:
         return name
     for spelling in filter(None, (name, name.strip("'\""), name.replace("\\ ", " "))):

@@ -1,18 +1,19 @@
 """An Ollama Modelfile. Ollama's templates are written in Go's language, and a model's in Jinja.
 
-We do not translate one into the other. We give the model's template a conversation of marks, and
-see what it writes around each.
+We do not translate one into the other. We give the model's template a conversation in which
+every message is one marker character, and see what it writes around each.
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 
 from companion.console import warn
 from companion.errors import CompanionError
 from companion.inference.sampling import Sampling, own_settings
 from companion.tokenizer import Message, Tokenizer
 
-MARK = "\ufdd0"
+MARK = "\ufdd0"  # Unicode sets it aside, so no template holds it
 MOST_CONTEXT = 8192  # Ollama sets the memory for all of it aside
 
 
@@ -36,6 +37,7 @@ def modelfile(gguf_name: str, tokenizer: Tokenizer, context: int) -> str:
 
 
 def _template(tokenizer: Tokenizer) -> str:
+    """The chat template in Go's language. It raises if the turns are not all laid out alike."""
     bos = tokenizer.decode(tokenizer.prefix_ids)  # Ollama adds this itself
 
     def render(*roles: str, prompting: bool = False) -> str:
@@ -51,22 +53,17 @@ def _template(tokenizer: Tokenizer) -> str:
     if twice != opening + (user + assistant) * 2 + user + prompt:
         raise CompanionError("A turn's layout depends on its place.")
 
-    turns = {"user": user, "assistant": assistant, "tool": _tool_turn(render)}
+    turns = {"user": _around(user, ".Content"), "assistant": _around(assistant, ".Content")}
+    with suppress(CompanionError):  # many templates have no such role
+        tool = _added(render("user", "assistant"), render("user", "assistant", "tool"))
+        turns["tool"] = _around(tool, ".Content")
     parts = ["{{ if .System }}", _around(system, ".System"), "{{ else }}", _text(opening)]
     parts += ["{{ end }}", "{{ range .Messages }}"]
     for role, turn in turns.items():
-        if turn.count(MARK) == 1 or role != "tool":
-            parts += ['{{ if eq .Role "' + role + '" }}', _around(turn, ".Content"), "{{ end }}"]
+        parts += ['{{ if eq .Role "' + role + '" }}', turn, "{{ end }}"]
     parts += ["{{ end }}", _text(prompt)]
     # An action that starts with a dash drops the line break before it.
     return "\n".join(part.replace("{{", "{{-", 1) for part in parts if part)
-
-
-def _tool_turn(render: Callable[..., str]) -> str:
-    try:
-        return _added(render("user", "assistant"), render("user", "assistant", "tool"))
-    except CompanionError:  # many templates have no such role
-        return ""
 
 
 def _added(before: str, after: str) -> str:
@@ -83,6 +80,6 @@ def _around(turn: str, field: str) -> str:
 
 
 def _text(text: str) -> str:
-    """As a string, so that no brace or quote in it can end the action or the template."""
+    """The text as a Go string, so that no brace or quote in it can end the template."""
     inside = json.dumps(text, ensure_ascii=False)[1:-1].replace('\\"', "\\x22")
     return '{{ "' + inside + '" }}' if text else ""

@@ -1,7 +1,4 @@
-"""From nothing to a model: tokenizer, pretraining, fine-tuning, evaluation and samples.
-
-Ask a model about held-out stories, and mark its answers.
-"""
+"""From nothing to a model: tokenizer, pretraining, fine-tuning, evaluation and samples."""
 
 import shutil
 from collections import Counter, defaultdict
@@ -28,40 +25,10 @@ from companion.run import RunFolder
 from companion.tokenizer import Tokenizer
 from companion.train.prepare import open_sources, tokenizer_for
 
-BATCH = 50
-
-
-def answer_rates(model: Llama, tokenizer: Tokenizer, stories: int = 200) -> dict[str, float]:
-    """`accuracy` is the model's rate. `blind_guess` is the rate of ignoring the story.
-
-    The blind guess gives each wording of a question its commonest answer in the training stories.
-    """
-    asked = [(s, q) for s in (story(i, "test") for i in range(stories)) for q in s.questions]
-    right = 0
-    for start in range(0, len(asked), BATCH):
-        batch = asked[start : start + BATCH]
-        prompts = [s.conversation(q)[:1] for s, q in batch]
-        replies = generate_batch(
-            model, tokenizer, prompts, Sampling(temperature=0, max_new_tokens=12)
-        )
-        right += sum(q.is_correct(reply.text) for (_, q), reply in zip(batch, replies, strict=True))
-
-    guess = _commonest_answers()
-    guessed = sum(guess.get(question.text) == question.gold for _, question in asked)
-    total = len(asked)
-    return {"questions": total, "accuracy": right / total, "blind_guess": guessed / total}
-
-
-def _commonest_answers() -> dict[str, str]:
-    answers: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for index in range(5000):
-        for question in story(index, "train").questions:
-            answers[question.text][question.gold] += 1
-    return {text: counts.most_common(1)[0][0] for text, counts in answers.items()}
-
-
-RECORDS_TO_LOOK_AT = 10_000
-CLEARLY_WORSE = 1.02  # a held-out loss so many times its lowest has turned up
+BATCH = 50  # questions that are answered together
+GREEDY = Sampling(temperature=0, max_new_tokens=12)
+RECORDS_TO_LOOK_AT = 10_000  # in each file, to tell whether it has conversations
+CLEARLY_WORSE = 1.02  # a held-out loss above this many times its lowest shows overfitting
 
 
 def quickstart(
@@ -84,7 +51,7 @@ def quickstart(
     sources = open_sources(recipe)
     source = sources["train"]
     fine_tune = _has_conversations(source)
-    if fine_tune and own_data:  # learn now, and not after pretraining, if no prompt fits a row
+    if fine_tune and own_data:  # if no prompt fits a row, fail now and not after pretraining
         seq_len = load_recipe("tiny-sft", overrides).seq_len
         packed = pack(source, tokenizer_for(recipe, sources), True, recipe.data.max_tokens)
         train_and_val(packed, None, seq_len)
@@ -94,7 +61,8 @@ def quickstart(
     if fine_tune:
         note("2. Fine-tuning")
         start = load_recipe(sft.recipe).init_from if sft.has_weights() else None
-        start = start if start and Path(start).exists() else str(base)  # one that has begun goes on
+        if not (start and Path(start).exists()):  # a fine-tune that has begun keeps its base
+            start = str(base)
         settings = [*overrides, "tokenizer=null", f"init_from={start}"]
         last, report["val_loss"]["sft"] = _train(sft, "tiny-sft", settings)
     else:
@@ -118,10 +86,11 @@ def quickstart(
 
 
 def _train(run: RunFolder, name: str, overrides: Sequence[str]) -> tuple[Path, float | None]:
-    """Return the model to go on from, and its held-out loss."""
+    """Train one stage. Return the model to go on from, and its held-out loss."""
     recipe = load_recipe(name, overrides)
     if not any(override.startswith("save_every=") for override in overrides):
-        recipe = recipe.model_copy(update={"save_every": recipe.eval_every})  # any may be the best
+        # Save at each validation, since any of them may turn out to be the best.
+        recipe = recipe.model_copy(update={"save_every": recipe.eval_every})
     # A tiny model gains nothing from a second GPU.
     if train_in_foreground(recipe, run.path, nproc=1) != "finished":
         raise KeyboardInterrupt
@@ -146,3 +115,30 @@ def _has_conversations(source: Source) -> bool:
         for part in source.parts
         for record in islice(part.records(chat=True), RECORDS_TO_LOOK_AT)
     )
+
+
+def answer_rates(model: Llama, tokenizer: Tokenizer, stories: int = 200) -> dict[str, float]:
+    """The share of questions on held-out stories that the model, and a blind guess, get right.
+
+    The blind guess ignores the story: it gives a question its commonest answer in training.
+    """
+    asked = [(s, q) for s in (story(i, "test") for i in range(stories)) for q in s.questions]
+    right = 0
+    for start in range(0, len(asked), BATCH):
+        batch = asked[start : start + BATCH]
+        prompts = [s.conversation(q)[:1] for s, q in batch]
+        replies = generate_batch(model, tokenizer, prompts, GREEDY)
+        right += sum(q.is_correct(reply.text) for (_, q), reply in zip(batch, replies, strict=True))
+
+    guess = _commonest_answers()
+    guessed = sum(guess.get(question.text) == question.gold for _, question in asked)
+    total = len(asked)
+    return {"questions": total, "accuracy": right / total, "blind_guess": guessed / total}
+
+
+def _commonest_answers() -> dict[str, str]:
+    answers: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for index in range(5000):
+        for question in story(index, "train").questions:
+            answers[question.text][question.gold] += 1
+    return {text: counts.most_common(1)[0][0] for text, counts in answers.items()}

@@ -1,32 +1,160 @@
-"""Runs that stay calm and still go wrong: they learn nothing, learn by heart, or wait.
+"""One check for each way that a run goes wrong. Each returns a finding, or None.
 
-What goes wrong in a run that learns from preference pairs, or from rewards.
+The instabilities come first, then runs that stay calm and learn little, and last the troubles of
+learning from preference pairs and from rewards.
 """
 
 import math
-from itertools import pairwise, takewhile
+from dataclasses import dataclass
+from itertools import takewhile
 from statistics import mean, median
 
-from companion.workflows.health.history import FEWEST, Curve, History
-from companion.workflows.health.report import Finding
-from companion.workflows.health.stability import SOLVED, TINY_NORM, decay_cure
+from companion.workflows.health.history import FEWEST, History, Point
 
-NO_STRUCTURE = 0.05  # of the frequency loss: text gains several times this from the token before
-LONG_WAIT = 0.3  # of the time that a step takes
+BLIND_LOSS = 12.5  # a blind guess among 270,000 tokens, which is as large as vocabularies come
+WORSE_THAN_A_COIN = 1.5 * math.log(2)  # a loss on pairs. Tossing a coin gives ln 2
+LARGE_NORM, TINY_NORM = 10.0, 1e-5
+SOLVED = 0.01  # a loss so low that a small gradient is no surprise
+NO_STRUCTURE = 0.05  # a pair gain, as a share of the frequency loss. Text has several times this
+LONG_WAIT = 0.3  # as a share of the time that a step takes
 OVERHEAD = 0.005  # seconds: putting a batch together may take this long on the fastest disk
 HICCUP = 1.0  # seconds: a busy machine may lose this much in all, and then recover
+ALIKE = 0.9  # the share of groups with equal rewards at which a step is mostly wasted
+FAR_BELOW = -5.0  # at beta=0.1, a chosen reply's log-probability has then fallen by 50
 
 
-def ended_badly(state: str, error: str) -> Finding:
-    if state == "killed":
-        evidence = "The trainer is gone, and left no error."
-        cure = (
-            "The same command resumes. If nobody ended it, the machine may have run out of "
-            "memory: lower micro_batch_size."
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong with a run, with its evidence and its cure."""
+
+    kind: str  # for programs, as in "overfitting"
+    title: str
+    evidence: str  # what was measured
+    cure: str  # what to change
+
+
+def diverged(run: History, not_finite: str) -> Finding | None:
+    """`not_finite` is the run's error, if that says that a number became NaN or infinite."""
+    now, setback = run.loss.recent(), _setback(run)
+    if not_finite:
+        evidence = f"{not_finite}."
+    elif run.recipe.objective == "grpo":  # its loss is no measure of the model
+        return None
+    elif now > _ceiling(run):
+        evidence = f"The loss began at {run.loss[0].value:.3g} and is now about {now:.3g}."
+    elif setback and now - setback[0].value > max(1.0, 0.75 * _rise(setback)):
+        low = setback[0]
+        evidence = (
+            f"The loss was {low.value:.3g} near step {low.step:,}, and is now about {now:.3g}."
         )
-        return Finding("killed", "The run was killed", evidence, cure)
-    cure = "Mend that, and give the same command again. It goes on from the last checkpoint."
-    return Finding("failed", "The run failed", error or "It left no message.", cure)
+    else:
+        return None
+    cure = f"{_gentler_run(run, 10)} Resuming with the same settings would go the same way."
+    if run.recipe.dtype == "float16":
+        cure += " float16 overflows easily, so try dtype=bfloat16 too."
+    return Finding("diverged", "The run diverged", evidence, cure)
+
+
+def bounced(run: History) -> Finding | None:
+    """The loss went up by far more than its noise, and has not run away."""
+    if (setback := _setback(run)) is None:
+        return None
+    low, high = setback
+    evidence = (
+        f"The loss rose from {low.value:.3g} near step {low.step:,} to {high.value:.3g} near step "
+        f"{high.step:,}, far more than it varies between batches."
+    )
+    return Finding("high_lr", "The learning rate is too high", evidence, _gentler_run(run, 3))
+
+
+def exploding_gradients(run: History) -> Finding | None:
+    if len(run.grad) < 2:
+        return None
+    if run.on_pairs and run.loss.recent() < WORSE_THAN_A_COIN:
+        return None  # on pairs, a healthy norm grows as the model becomes sure
+    levels = [run.grad[0], *(run.grad.levels() or run.grad[-1:])]
+    low, high = max(_lows_before(levels), key=lambda p: p[1].value / max(p[0].value, 0.5))
+    now, learning = run.grad.recent(), run.loss.recent() < 0.95 * run.loss[0].value
+    if high.value > max(LARGE_NORM, 20 * low.value):
+        evidence = (
+            f"The gradient's norm grew from {low.value:.3g} near step {low.step:,} to "
+            f"{high.value:.3g} near step {high.step:,}."
+        )
+    elif now > 5 * LARGE_NORM and run.has_had_time and not learning:
+        evidence = f"The gradient's norm stays near {now:.3g}, and the loss is not falling."
+    else:
+        return None
+    cure = _gentler_run(run, 10)
+    if not run.recipe.grad_clip or run.recipe.grad_clip > LARGE_NORM:
+        cure += " Set grad_clip=1, so that one bad batch cannot swamp the rest."
+    return Finding("exploding_gradients", "The gradients explode", evidence, cure)
+
+
+def vanishing_gradients(run: History) -> Finding | None:
+    if len(run.grad) < 3 or run.loss.recent() < 10 * SOLVED:
+        return None
+    norm, clip = run.grad.recent(), run.recipe.grad_clip
+    if norm < TINY_NORM:
+        evidence = f"The gradient's norm is {norm:.2g} while the loss is {run.loss.recent():.3g}."
+        cure = (
+            "Start from ordinary random weights, or from a sound model: weights that are all zero "
+            "pass no gradient back. Check init_from, model.embedding_scale and weight_decay."
+        )
+    elif 0 < clip < TINY_NORM:
+        evidence = f"Clipping shrinks the gradient's norm from {norm:.2g} to {clip:g}."
+        cure = "Set grad_clip=1. To turn clipping off, set it to 0."
+    else:
+        return None
+    return Finding("vanishing_gradients", "The gradients vanish", evidence, cure)
+
+
+def _decay_cure(run: History) -> str:
+    """The cure for too much decay, or "". A step scales each weight by 1 − lr × weight_decay."""
+    decay = run.recipe.weight_decay
+    if decay > 1 and run.recipe.lr * decay > 0.05:
+        return f"Set weight_decay=0.1: at {decay:g} it wipes out the weights as they learn."
+    return ""
+
+
+def _gentler_run(run: History, factor: int) -> str:
+    """The cure for an unstable run: mend an absurd setting, or else divide lr by `factor`."""
+    lr, scale = run.recipe.lr, run.recipe.model.embedding_scale
+    if not 0.1 <= scale <= 100:
+        return f"Start a new run with model.embedding_scale=1 in place of {scale:g}."
+    cure = f"Start a new run with lr={min(lr / factor, run.usual_lr):.1g} in place of {lr:g}"
+    return _decay_cure(run) or cure + ("." if run.recipe.warmup else ", and warmup=0.05.")
+
+
+def _ceiling(run: History) -> float:
+    """A loss that is clearly worse than knowing nothing, which is where a new model starts."""
+    if run.on_pairs:
+        return max(2 * WORSE_THAN_A_COIN, 1.25 * run.loss[0].value)
+    return 1.25 * max(run.loss[0].value, BLIND_LOSS if run.recipe.init_from else 0)
+
+
+def _setback(run: History) -> tuple[Point, Point] | None:
+    """The largest rise in the loss that chance cannot explain: where it began, and its top."""
+    levels, first, noise = run.loss.levels(), run.loss[0], median(run.loss.jumps())
+    rises = [
+        (low, high)
+        for low, high in _lows_before(levels)
+        if high.value - low.value > max(0.3, 0.1 * low.value, 4 * noise)
+    ]
+    # The first loss is a single batch, so a rise from there has to be larger.
+    limit = min(_ceiling(run), first.value + max(1.0, 6 * noise))
+    rises += [(first, high) for high in levels if high.value > limit]
+    if run.on_pairs:  # batches of a few pairs vary more and more as the model grows sure
+        rises = [(low, high) for low, high in rises if high.value > WORSE_THAN_A_COIN]
+    return max(rises, key=_rise, default=None)
+
+
+def _lows_before(points: list[Point]) -> list[tuple[Point, Point]]:
+    """For each point: the lowest one so far, and itself."""
+    return [(min(points[: i + 1], key=lambda p: p.value), point) for i, point in enumerate(points)]
+
+
+def _rise(pair: tuple[Point, Point]) -> float:
+    return pair[1].value - pair[0].value
 
 
 def zero_lr(run: History) -> Finding | None:
@@ -45,8 +173,7 @@ def zero_lr(run: History) -> Finding | None:
 def nothing_to_learn(run: History) -> Finding | None:
     if not run.has_had_time:
         return None
-    now, baseline = run.loss.recent(), run.data.frequency_loss if run.data else None
-    patternless = run.data and baseline and run.data.pair_gain < NO_STRUCTURE * baseline
+    now, baseline = run.loss.recent(), run.frequency_loss
     unsolved = [level.step for level in run.loss.levels() if level.value > SOLVED]
     solved_early = max(unsolved, default=0) < run.step / 2
     if solved_early and (not run.val or run.val[-1].value < 10 * SOLVED):
@@ -55,7 +182,7 @@ def nothing_to_learn(run: History) -> Finding | None:
             "The data is too easy, or repeats itself, or is already known. Look at it with "
             "`companion data inspect`, and add more varied data or take fewer steps."
         )
-    elif baseline and patternless and now > 0.9 * baseline:
+    elif baseline and run.pair_gain < NO_STRUCTURE * baseline and now > 0.9 * baseline:
         evidence = (
             f"The loss is {now:.3g}, and merely counting the tokens gives {baseline:.3g}. In this "
             "data a token says next to nothing about the one after it."
@@ -78,13 +205,11 @@ def stuck(run: History) -> Finding | None:
     first, now, lr = run.loss[0].value, run.loss.recent(), run.recipe.lr
     if now > 0.98 * first:
         evidence = f"The loss began at {first:.3g}, and is {now:.3g} after {run.step:,} steps."
-    elif (data := run.data) and data.frequency_loss:
-        if now < data.frequency_loss - 0.2 * data.pair_gain:
-            return None
+    elif run.frequency_loss and now >= run.frequency_loss - 0.2 * run.pair_gain:
         evidence = (
             f"The loss is {now:.3g} after {run.step:,} steps. Counting tokens gives "
-            f"{data.frequency_loss:.3g}, and counting pairs of them about "
-            f"{data.frequency_loss - data.pair_gain:.3g}."
+            f"{run.frequency_loss:.3g}, and counting pairs of them about "
+            f"{run.frequency_loss - run.pair_gain:.3g}."
         )
     else:
         return None
@@ -94,7 +219,7 @@ def stuck(run: History) -> Finding | None:
         evidence += f" lr={lr:g} is very high for a model of this width."
         cure = f"Start a new run with lr={usual:.1g}."
         return Finding("high_lr", "The learning rate is too high", evidence, cure)
-    cure = decay_cure(run)
+    cure = _decay_cure(run)
     if not cure and lr < usual / 10:
         cure = f"lr={lr:g} is very low for a new model of this width. Try lr={usual:.1g}."
     if not cure and (now > 0.98 * first or run.step >= 1000):  # else it may only need time
@@ -120,7 +245,7 @@ def overfitting(run: History) -> Finding | None:
     then, now = run.loss.near(turn.step), run.loss.near(last.step)
     worse = last.value - best.value > max(0.05, 0.03 * best.value)
     apart = min(then, last.value) - now > 0.5
-    if then - now < max(0.05, 2 * run.loss.noise()) or not (worse or apart):
+    if then - now < max(0.05, 2 * median(run.loss.jumps())) or not (worse or apart):
         return None
     evidence = (
         f"Since step {turn.step:,} the training loss has fallen from {then:.3g} to {now:.3g}, "
@@ -129,21 +254,23 @@ def overfitting(run: History) -> Finding | None:
     cure = f"Add data, or stop near step {best.step:,}, or set model.dropout=0.1."
     if best.step == 0:
         cure = "Add data, or lower lr: the model was at its best before it was trained."
-    if run.data:
-        epochs = last.step * run.recipe.batch_size / max(1, run.data.rows)
+    if run.rows is not None:
+        epochs = last.step * run.recipe.batch_size / max(1, run.rows)
         evidence += f" The run has read its data {epochs:,.1f} times."
         if epochs <= 1:
             cure = "No row was seen twice, so check that data.val is the same kind as data.train."
     saved = [point for point in run.val if point.step in run.folder.checkpoint_steps()]
-    if saved and (kept := min(saved, key=lambda point: point.value)).value < last.value:
+    kept = min(saved, key=lambda point: point.value, default=last)
+    if kept.value < last.value:
         cure += f" The best checkpoint is {run.folder.checkpoint(kept.step).name}."
     return Finding("overfitting", "The model is overfitting", evidence, cure)
 
 
 def starved(run: History) -> Finding | None:
-    """The loop logs `data_wait` only where it is notable. The first step always starts cold."""
+    """Steps wait for their data. The first line is passed over, since step 1 always waits."""
     lines = [line for line in run.records if "tokens_per_s" in line][1:]
-    if len(lines := lines[-max(5, len(lines) // 2) :]) < 5:
+    lines = lines[-max(FEWEST, len(lines) // 2) :]
+    if len(lines) < FEWEST:
         return None
     wait = median(line.get("data_wait", 0.0) for line in lines)
     speed = max(1, median(line["tokens_per_s"] for line in lines))
@@ -159,11 +286,7 @@ def starved(run: History) -> Finding | None:
     return Finding("starved", "The device is starved of data", evidence, cure)
 
 
-ALIKE = 0.9  # the share of groups with equal rewards at which a step is mostly wasted
-FAR_BELOW = -5.0  # at beta=0.1, a chosen reply has then lost 50 nats
-
-
-def equal_halves(run: History) -> Finding | None:
+def equal_scores(run: History) -> Finding | None:
     margins = run.curve("margin").values()
     if len(margins) < FEWEST or max(map(abs, margins + run.grad.values())) > TINY_NORM:
         return None
@@ -176,7 +299,7 @@ def equal_halves(run: History) -> Finding | None:
 
 
 def guessing(run: History) -> Finding | None:
-    """A ranking may sit at chance and then jump, so most of the run must be over."""
+    """Pairs are ranked by chance. Accuracy may jump late, so most of the run must be over."""
     steps = run.folder.read_status().get("steps", run.step)
     if not run.has_had_time or run.step < 0.75 * steps:
         return None
@@ -199,7 +322,7 @@ def guessing(run: History) -> Finding | None:
 
 
 def drifted(run: History) -> Finding | None:
-    """DPO asks only that the rejected reply falls further than the chosen one."""
+    """Both replies became unlikely, which DPO allows if the rejected one falls further."""
     chosen, beta = run.curve("chosen_reward"), run.recipe.dpo.beta
     if len(chosen) < FEWEST or chosen.recent() > FAR_BELOW:
         return None
@@ -212,15 +335,16 @@ def drifted(run: History) -> Finding | None:
 
 
 def no_signal(run: History) -> Finding | None:
-    """A model that has learned its task also gives equal replies, and that is no illness."""
-    alike, reward = run.curve("no_signal").values(), run.curve("reward")
-    if len(alike) < FEWEST or (share := mean(alike[-2 * FEWEST :])) < ALIKE:
+    """The replies in a group all get the same reward, and not because the task is learned."""
+    alike, reward = run.curve("no_signal").values()[-2 * FEWEST :], run.curve("reward")
+    if len(alike) < FEWEST or mean(alike) < ALIKE:
         return None
-    if reward.recent() - min(reward.values()[:FEWEST]) > 3 * _noise(reward):
+    noise = mean(reward.jumps())  # with rewards of 0 and 1, the median would be 0
+    if reward.recent() - min(reward.values()[:FEWEST]) > 3 * noise:
         return None
     evidence = (
-        f"In {share:.0%} of the groups every reply gets the same reward, so none is pushed up or "
-        f"down. The mean reward is {reward.recent():.3g}."
+        f"In {mean(alike):.0%} of the groups every reply gets the same reward, so none is pushed "
+        f"up or down. The mean reward is {reward.recent():.3g}."
     )
     cure = (
         "If the replies are all wrong, do some SFT first, use easier prompts, or give partial "
@@ -231,13 +355,13 @@ def no_signal(run: History) -> Finding | None:
 
 
 def reward_fell(run: History) -> Finding | None:
-    """By more than chance explains, and by more than half of what had been gained."""
+    """The reward fell by more than chance explains, and lost over half of its gain."""
     reward = run.curve("reward")
     if len(reward) < 2 * FEWEST:
         return None
     levels, now = reward.levels(), reward.recent()
     best = max(levels, key=lambda level: level.value)
-    if best.value - now <= max(4 * _noise(reward), (best.value - levels[0].value) / 2):
+    if best.value - now <= max(4 * mean(reward.jumps()), (best.value - levels[0].value) / 2):
         return None
     evidence = f"It was {best.value:.3g} near step {best.step:,}, and is now about {now:.3g}."
     cure = f"Start a new run with lr={run.recipe.lr / 3:.1g}, or with a higher grpo.kl."
@@ -257,8 +381,3 @@ def rambling(run: History) -> Finding | None:
         "replies need the room, raise grpo.max_new_tokens."
     )
     return Finding("rambling", "The replies no longer end", evidence, cure)
-
-
-def _noise(curve: Curve) -> float:
-    """A mean, since rewards of 0 and 1 leave most neighbours equal."""
-    return mean(abs(a - b) for a, b in pairwise(curve.values()))
