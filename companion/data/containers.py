@@ -1,8 +1,7 @@
-"""Open compressed files and archives, known by their first bytes, and reach the files inside.
+"""From a file on disk to text: undo its compression, open its archives, and decode its bytes.
 
-Everything is read once, from start to end, and nothing is written to disk.
-
-From bytes to text, in whichever encoding the file was saved. Every line ends in a newline.
+Each layer is known by its first bytes. Everything is read once, from start to end, and nothing is
+written to disk.
 """
 
 import bz2
@@ -11,6 +10,7 @@ import gzip
 import io
 import json
 import lzma
+import math
 import re
 import tarfile
 import zipfile
@@ -18,44 +18,58 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+import charset_normalizer
 import zstandard
 
 from companion.data.records import shown
 from companion.errors import CompanionError, first_line
 
 BLOCK = 2**18  # bytes
+SAMPLE_BLOCKS = 8  # so many decide a file's encoding
+CHARACTERS_AT_ONCE = 2**18
 MOST_LAYERS = 6  # a .tar.gz has two
 MOST_IN_MEMORY = 2**28  # bytes of a zip or Parquet file that is itself inside an archive
 COMPRESSED_SUFFIXES = {".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip"}
 DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError, tarfile.TarError)
+NOT_TEXT = (b"%PDF-", b"\xd0\xcf\x11\xe0", b"\x89PNG", b"\xff\xd8\xff", b"7z\xbc\xaf", b"Rar!\x1a")
+ENCODINGS = [  # those that a file may be found to have, the commonest first
+    *("utf_8", "cp1252", "gb18030", "cp1250", "cp1251", "cp1253", "cp1254", "cp1256", "cp1257"),
+    *("cp932", "cp949", "big5", "euc_jp", "koi8_r", "iso8859_2", "mac_roman", "cp850"),
+]
+NAME_IT = "Save the file as UTF-8, or name its encoding with --encoding or data.encoding."
+
+# It stands in for bytes that cannot be decoded, so that only their own record is bad.
+UNREADABLE = "\udcff"
+codecs.register_error("companion", lambda error: (UNREADABLE, error.end))
 
 
 @dataclass(frozen=True)
 class Member:
-    """One file's bytes, which can be read once."""
+    """The bytes of one file, on disk or in an archive. They can be read once."""
 
     name: str  # for messages
-    suffix: str  # that of the file inside: .csv for a.csv.gz
+    file_name: PurePosixPath  # a.csv, once a.csv.gz is decompressed
     head: bytes  # the first block
     rest: Iterator[bytes]
-    path: Path | None = None  # where it is a plain file on disk
+    path: Path | None = None  # if it is a plain file on disk
 
-    def blocks(self) -> Iterator[bytes]:
-        return chain([self.head], self.rest)
+    @property
+    def suffix(self) -> str:
+        return self.file_name.suffix.lower()
 
     def stream(self) -> IO[bytes]:
-        return io.BufferedReader(_Blocks(self.blocks()))
+        return io.BufferedReader(_Blocks(chain([self.head], self.rest)))
 
     def seekable(self) -> IO[bytes]:
-        """For the formats that keep their index at the end."""
+        """The bytes as a file that can seek, for the formats that keep their index at the end."""
         if self.path:
             return self.path.open("rb")
         copy = io.BytesIO()
-        for block in self.blocks():
+        for block in chain([self.head], self.rest):
             if copy.tell() + copy.write(block) > MOST_IN_MEMORY:
                 raise CompanionError(
                     f"{self.name} cannot be read inside an archive, because it is larger than "
@@ -66,37 +80,39 @@ class Member:
 
 
 def members(path: Path, left_out: list[str] | None = None) -> Iterator[Member]:
-    """`left_out` gets the names of an archive's hidden files and links."""
+    """The file, or each file inside it. `left_out` gets the names of hidden files and links."""
     with path.open("rb") as file:
         whole = _member(str(path), path.name, file, path)
-        yield from _unwrap(whole, path.name, 0, [] if left_out is None else left_out)
+        yield from _unwrap(whole, 0, [] if left_out is None else left_out)
 
 
 def _member(name: str, file_name: str, file: Any, path: Path | None = None) -> Member:
     def blocks() -> Iterator[bytes]:
-        with _damage(name):
+        with reporting_damage(name):
             while block := file.read(BLOCK):
                 yield block
 
     rest = blocks()
-    return Member(name, PurePosixPath(file_name).suffix.lower(), next(rest, b""), rest, path)
+    return Member(name, PurePosixPath(file_name), next(rest, b""), rest, path)
 
 
-def _unwrap(outer: Member, file_name: str, layers: int, left_out: list[str]) -> Iterator[Member]:
+def _unwrap(outer: Member, layers: int, left_out: list[str]) -> Iterator[Member]:
     if layers > MOST_LAYERS:
         raise CompanionError(f"{outer.name} is packed over {MOST_LAYERS} deep. Unpack it first.")
+    is_zip = outer.head[:4] in (b"PK\3\4", b"PK\5\6")
+    is_tar = outer.head[257:265] in (b"ustar\x0000", b"ustar  \0")
     if file := _decompressed(outer):
-        if outer.suffix in COMPRESSED_SUFFIXES:
-            file_name = file_name[: -len(outer.suffix)]
-        yield from _unwrap(_member(outer.name, file_name, file), file_name, layers + 1, left_out)
-    elif (is_zip := outer.head[:4] in (b"PK\3\4", b"PK\5\6")) or _is_tar(outer.head):
+        name = outer.file_name.stem if outer.suffix in COMPRESSED_SUFFIXES else outer.file_name.name
+        yield from _unwrap(_member(outer.name, name, file), layers + 1, left_out)
+    elif is_zip or is_tar:
         found = False
-        for inside, file in _zipped(outer) if is_zip else _tarred(outer):
-            if file is None or any(map(_is_hidden, PurePosixPath(inside).parts)):
-                left_out.append(inside)
+        for name, file in _zipped(outer) if is_zip else _tarred(outer):
+            if file is None or any(map(_is_hidden, PurePosixPath(name).parts)):
+                left_out.append(name)
             else:
-                member, found = _member(f"{outer.name}/{shown(inside, 200)}", inside, file), True
-                yield from _unwrap(member, inside, layers + 1, left_out)
+                found = True
+                member = _member(f"{outer.name}/{shown(name, 200)}", name, file)
+                yield from _unwrap(member, layers + 1, left_out)
         if not found:
             raise CompanionError(f"The archive {outer.name} holds no files.")
     else:
@@ -116,7 +132,7 @@ def _decompressed(member: Member) -> Any:
 
 
 def _unzstd(file: IO[bytes]) -> Iterator[bytes]:
-    """The library's own reader takes a download that broke off for a whole file."""
+    """Decompress, and raise if the file is cut short, which the library's reader does not."""
     decompressor, frame = zstandard.ZstdDecompressor(max_window_size=2**31), None
     while data := file.read(1024):  # a little at a time, since it may swell enormously
         while data:
@@ -127,47 +143,46 @@ def _unzstd(file: IO[bytes]) -> Iterator[bytes]:
         raise EOFError("it ends too soon")
 
 
-def _is_tar(head: bytes) -> bool:
-    return head[257:265] in (b"ustar\x0000", b"ustar  \0")
-
-
 def _is_hidden(name: str) -> bool:
     return name == "__MACOSX" or (name.startswith(".") and name != "..")
 
 
 def _zipped(member: Member) -> Iterator[tuple[str, IO[bytes]]]:
-    with member.seekable() as file, _damage(member.name), zipfile.ZipFile(file) as archive:
+    with member.seekable() as file, reporting_damage(member.name), zipfile.ZipFile(file) as archive:
         if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
             raise CompanionError(
                 f"{member.name} is a spreadsheet or a document. Save it as CSV or as plain text."
             )
         for entry in sorted(archive.infolist(), key=lambda entry: entry.filename.split("/")):
-            if not entry.is_dir():
-                try:
-                    inside = archive.open(entry)
-                except RuntimeError:
-                    raise CompanionError(
-                        f"{member.name} has a password, or a kind of compression that Python "
-                        "lacks. Unpack it first."
-                    ) from None
-                with inside:
-                    yield entry.filename, inside
+            if entry.is_dir():
+                continue
+            try:
+                inside = archive.open(entry)
+            except RuntimeError:
+                raise CompanionError(
+                    f"{member.name} has a password, or a kind of compression that Python lacks. "
+                    "Unpack it first."
+                ) from None
+            with inside:
+                yield entry.filename, inside
 
 
 def _tarred(member: Member) -> Iterator[tuple[str, IO[bytes] | None]]:
-    with _damage(member.name), tarfile.open(fileobj=member.stream(), mode="r|") as archive:
-        for entry in archive:
+    with reporting_damage(member.name), tarfile.open(fileobj=member.stream(), mode="r|") as tar:
+        for entry in tar:
             if not entry.isdir():
-                yield entry.name, archive.extractfile(entry) if entry.isfile() else None
+                yield entry.name, tar.extractfile(entry) if entry.isfile() else None
     for _ in member.rest:  # a checksum comes at the very end
         pass
 
 
 @contextmanager
-def _damage(name: str) -> Iterator[None]:
+def reporting_damage(name: str, *more: type[Exception]) -> Iterator[None]:
+    """Turn the errors that a damaged file causes, and any `more`, into a message."""
+    errors: tuple[type[Exception], ...] = (*DAMAGE, zipfile.BadZipFile, *more)
     try:
         yield
-    except (*DAMAGE, zipfile.BadZipFile) as error:
+    except errors as error:
         raise CompanionError(
             f"{name} is damaged or incomplete ({first_line(error)}). Fetch or copy it again."
         ) from None
@@ -189,113 +204,98 @@ class _Blocks(io.RawIOBase):
         return count
 
 
-CHARACTERS_AT_ONCE = 2**18
-# It stands in for bytes that cannot be decoded, so that only their own record is bad.
-UNREADABLE = "\udcff"
-codecs.register_error("companion", lambda error: (UNREADABLE, error.end))
-
-# Only the first is ever chosen. The others are there so that they are not mistaken for it.
-SCRIPTS = ["gb18030", "big5", "cp932", "cp949", "cp1251", "koi8_r", "cp1253", "cp1256"]
-NOT_TEXT = (b"%PDF-", b"\xd0\xcf\x11\xe0", b"\x89PNG", b"\xff\xd8\xff", b"7z\xbc\xaf", b"Rar!\x1a")
-
-
 class Decoded:
-    """A file as blocks of text. `encoding` is known once the first letter beyond ASCII is."""
+    """A member as text, in which every line ends in a newline. Iterating gives blocks of it.
 
-    def __init__(self, member: Member, encoding: str | None, notes: list[str] | None = None):
-        self.name, self._notes = member.name, [] if notes is None else notes
-        marked = json.detect_encoding(member.head)  # a byte-order mark, or UTF-16's zeros
-        if encoding in ("utf-16", "utf-32"):  # these two names demand a mark
-            encoding = marked if marked.startswith(encoding) else f"{encoding}-le"
-        has_mark = marked in ("utf-8-sig", "utf-16", "utf-32")
-        self.encoding = marked if has_mark else encoding or (marked if marked != "utf-8" else None)
-        start = member.head[:4096].decode(self.encoding or "ascii", "replace")
-        if start.startswith("{\\rtf"):
-            raise CompanionError(
-                f"{self.name} is Rich Text (RTF), which is mostly markup. Save it as plain text."
-            )
-        if member.head.startswith(NOT_TEXT) or start.count("\0") > 2:
-            raise CompanionError(
-                f"{self.name} is neither plain text nor a kind of data file that we read. Save it "
-                "as text, JSONL, CSV or Parquet, or leave it out."
-            )
-        self._rest = _even(self._decode(member.blocks()))
-        self.head = next(self._rest, "")
+    `head` is the first block, to tell the format by. Warnings about the file go into `notes`.
+    """
+
+    def __init__(self, member: Member, encoding: str | None, notes: list[str]) -> None:
+        self.name, self._notes, self._doubt = member.name, notes, ""
+        declared = json.detect_encoding(member.head)  # by a byte-order mark, or UTF-16's zeros
+        if encoding in ("utf-16", "utf-32"):  # Python reads these two only with a mark
+            encoding = declared if declared.startswith(encoding) else f"{encoding}-le"
+        if declared in ("utf-8-sig", "utf-16", "utf-32") or (declared != "utf-8" and not encoding):
+            encoding = declared
+        _refuse_other_files(member, member.head[:4096].decode(encoding or "ascii", "replace"))
+
+        start = member.head + b"".join(islice(member.rest, SAMPLE_BLOCKS - 1))
+        is_cut = len(start) == SAMPLE_BLOCKS * BLOCK  # perhaps in the middle of a character
+        sample = start.rstrip(bytes(range(128, 256))) if is_cut else start
+        self.encoding = encoding or self._encoding_of(sample)
+        self.head = self._open(iter([start])).read(CHARACTERS_AT_ONCE)
+        self._file = self._open(chain([start], member.rest))
+
+    def _open(self, blocks: Iterator[bytes]) -> IO[str]:
+        return io.TextIOWrapper(io.BufferedReader(_Blocks(blocks)), self.encoding, "companion")
+
+    @property
+    def file(self) -> IO[str]:
+        if self._doubt:
+            raise CompanionError(self._doubt)
+        return self._file
+
+    def read(self, at_least: int = 0) -> str:
+        return self.file.read(max(at_least, CHARACTERS_AT_ONCE))
 
     def __iter__(self) -> Iterator[str]:
-        return chain([self.head], self._rest)
+        return iter(self.read, "")
 
     def note(self, finding: str) -> None:
         self._notes.append(f"{self.name} {finding}")
 
     def unreadable(self) -> str:
-        name = (self.encoding or "").upper().removesuffix("-SIG")
-        return (
-            f"this is not {name} text, as the rest of the file is. Save the file as UTF-8, or "
-            "name its encoding with --encoding or data.encoding."
+        """The message for a record that has UNREADABLE in it."""
+        name = codecs.lookup(self.encoding).name.upper().removesuffix("-SIG")
+        return f"this is not {name} text, as the rest of the file is. {NAME_IT}"
+
+    def _encoding_of(self, sample: bytes) -> str:
+        """The library's choice. If it is not a clear one, reading the file is refused."""
+        lines = b"\n".join(line for line in sample.splitlines() if not line.isascii())
+        matches = charset_normalizer.from_bytes(
+            lines, steps=20, threshold=math.inf, cp_isolation=ENCODINGS, preemptive_behaviour=False
         )
+        best = matches.best()
+        if best is None or any(match.encoding == "utf_8" for match in matches):
+            return "utf_8"
+        # Each different text that scores about as well as the best, by its commonest encoding.
+        readings = {
+            min(match.could_be_from_charset, key=ENCODINGS.index): _excerpt(str(match))
+            for match in matches
+            if match.chaos <= best.chaos + 0.03 and match.coherence >= best.coherence - 0.1
+        }
+        as_utf8 = sample.decode("utf-8", "replace")
+        if len(re.findall(r"[^\0-\x7f]", as_utf8)) >= 2 * as_utf8.count("\ufffd"):
+            readings["utf-8, with a few damaged bytes"] = _excerpt(as_utf8)
+        options = " or ".join(f"{name} ({excerpt})" for name, excerpt in readings.items())
+        if len(readings) > 1 or best.chaos > 0.2:
+            line = as_utf8.count("\n", 0, as_utf8.index("\ufffd")) + 1
+            self._doubt = (
+                f"{self.name}, line {line}: this is not UTF-8, and the encoding is not clear. "
+                f"It may be {options}. {NAME_IT}"
+            )
+        else:
+            self.note(f"is not UTF-8, and was read as {options}. If that looks wrong: {NAME_IT}")
+        return next(iter(readings))
 
-    def _decode(self, blocks: Iterator[bytes]) -> Iterator[str]:
-        newlines, decoder = io.IncrementalNewlineDecoder(None, translate=True), None
-        for block in blocks:
-            if not self.encoding and block.isascii():  # which all the candidates agree on
-                yield newlines.decode(block.decode())
-                continue
-            if not self.encoding:
-                block += next(blocks, b"")
-                self.encoding = self._detect(block)
-            decoder = decoder or codecs.getincrementaldecoder(self.encoding)("companion")
-            yield newlines.decode(decoder.decode(block))
-        yield newlines.decode(decoder.decode(b"", True) if decoder else "", final=True)
 
-    def _detect(self, data: bytes) -> str:
-        text = codecs.getincrementaldecoder("utf-8")("companion").decode(data + b"\n")
-        wrong = text.count(UNREADABLE)
-        if len(text) - len(text.encode("ascii", "ignore")) >= 2 * wrong:
-            return "utf-8"  # perhaps with a few damaged records
+def _excerpt(text: str) -> str:
+    """The first words that have a character beyond ASCII, in quotes."""
+    words = islice(re.finditer(r"\w{,9}[^\0-\x7f]\w{,9}", text), 9)
+    return f'"{shown(" ".join(word[0] for word in words))}"'
 
-        lines = [line for line in data.splitlines() if not line.isascii()]
-        fits = _encodings_that_fit(b"\n".join(lines[:-1][:2000] if len(lines) > 99 else lines))
-        for encoding, name in (("cp1252", "Windows-1252"), ("gb18030", "GB18030")):
-            if encoding in fits:
-                words = re.findall(r"\w{,9}[^\0-\x7f]\w{,9}", lines[0].decode(encoding, "replace"))
-                self.note(
-                    f'is not UTF-8, and was read as {name}: "{shown(" ".join(words))}". If that '
-                    "looks wrong, name the encoding with --encoding or data.encoding."
-                )
-                return encoding
+
+def _refuse_other_files(member: Member, start: str) -> None:
+    if start.startswith("{\\rtf"):
         raise CompanionError(
-            f"{self.name} is not UTF-8, and its encoding is not clear"
-            + (f": it may be {' or '.join(fits)}" if fits else "")
-            + ". Save it as UTF-8, or name its encoding with --encoding or data.encoding."
+            f"{member.name} is Rich Text (RTF), which is mostly markup. Save it as plain text."
         )
-
-
-def _encodings_that_fit(sample: bytes) -> list[str]:
-    from charset_normalizer import from_bytes
-
-    # Western accents and quotes come singly. In other scripts every byte of a word is high.
-    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", sample)]
-    if sum(run for run in runs if run > 3) < 0.3 * sum(runs):
-        return ["cp1252"] if from_bytes(sample, cp_isolation=["cp1252"], threshold=0.5) else []
-    matches = from_bytes(sample, cp_isolation=SCRIPTS, preemptive_behaviour=False)
-    if not (best := matches.best()):
-        return []
-    return [
-        encoding
-        for match in matches
-        if match.chaos <= best.chaos + 0.02 and match.coherence >= best.coherence - 0.1
-        for encoding in match.could_be_from_charset
-    ]
-
-
-def _even(texts: Iterator[str]) -> Iterator[str]:
-    """Blocks of one size, so that a long text is cut in the same places in every encoding."""
-    held = ""
-    for text in texts:
-        held += text
-        while len(held) >= CHARACTERS_AT_ONCE:
-            yield held[:CHARACTERS_AT_ONCE]
-            held = held[CHARACTERS_AT_ONCE:]
-    if held:
-        yield held
+    if start.startswith("version https://git-lfs.github.com/spec/"):
+        raise CompanionError(
+            f"{member.name} is only Git LFS's pointer to the data. Run `git lfs pull`."
+        )
+    if member.head.startswith(NOT_TEXT) or start.count("\0") > 2:
+        raise CompanionError(
+            f"{member.name} is neither plain text nor a kind of data file that we read. Save it "
+            "as text, JSONL, CSV or Parquet, or leave it out."
+        )

@@ -30,7 +30,9 @@ def write_jsonl(source: Source, out: TextIO) -> int:
     for record in Reader(source, chat=True):
         if isinstance(record, Text):
             inside = json.dumps(record.text, ensure_ascii=False)[1:-1]
-            out.write('{"text": "' * record.starts + inside + '"}\n' * record.ends)
+            start = '{"text": "' if record.starts else ""
+            end = '"}\n' if record.ends else ""
+            out.write(start + inside + end)
             count += record.ends
         else:
             out.write(json.dumps(canonical(record), ensure_ascii=False) + "\n")
@@ -41,7 +43,7 @@ def write_jsonl(source: Source, out: TextIO) -> int:
 
 
 def save_jsonl(source: Source, path: Path) -> int:
-    """The file appears whole or not at all. Doing it twice is harmless, and loses nothing."""
+    """Like `write_jsonl`, to a file that appears whole or not at all, and replaces no other."""
     if path.is_dir():
         raise CompanionError(f"{path} is a folder. Name a file, such as {path / 'data.jsonl'}.")
     if path.exists():
@@ -72,7 +74,7 @@ def save_megatron(packed: Packed, tokenizer: Tokenizer, folder: Path) -> None:
 
 
 def _documents(packed: Packed, eos_id: int) -> Iterator[np.ndarray]:
-    """Each ends with its end-of-text token, as under Megatron's --append-eod."""
+    """The tokens of each document, with its end-of-text token, as Megatron's --append-eod has."""
     begun: list[np.ndarray] = []
     for start in range(0, len(packed), TOKENS_AT_ONCE):
         tokens = packed.tokens(start, min(start + TOKENS_AT_ONCE, len(packed)))
@@ -86,7 +88,7 @@ def _documents(packed: Packed, eos_id: int) -> Iterator[np.ndarray]:
 
 
 def _leave_out(source: Source, output: os.stat_result) -> None:
-    """An output inside the folder that is being read would double with every run."""
+    """Take the output file out of the source, where it would double the data with every run."""
     source.parts = [
         part
         for part in source.parts

@@ -17,14 +17,15 @@ MOST_CHARACTERS, FOR_EACH_RECORD = 20_000_000, 400  # more records may have more
 
 
 def inspect(source: Source, tokenizer: Tokenizer, seq_len: int, most: int) -> dict[str, Any]:
-    """Read `most` records at most. A piece of a long document counts as one."""
+    """The report of `data inspect` on up to `most` records, or pieces of a long document."""
     characters = most_characters(most)
     counts, roles, lengths = Counter[str](), Counter[str](), list[int]()
-    example, in_example = list[dict[str, Any]](), -1
+    example, shows_answer = list[dict[str, Any]](), False
     records = iter(Reader(source, chat=True, check=partial(check_record, tokenizer, True, None)))
     for record, ids, mask in _encoded(up_to(characters, islice(records, most)), tokenizer):
         if isinstance(record, Text):
-            lengths += [0] * record.starts
+            if record.starts:
+                lengths.append(0)
             lengths[-1] += len(ids)
             counts["documents"] += record.starts
             counts["text_tokens"] += len(ids)
@@ -38,14 +39,15 @@ def inspect(source: Source, tokenizer: Tokenizer, seq_len: int, most: int) -> di
             counts["cut_short"] += usable and len(ids) > seq_len + 1
             counts["answer_tokens"] += sum(mask)
             counts["answer_tokens_cut"] += sum(mask[seq_len + 1 :])
-        # The first conversation that would be trained on, or else the first record.
-        if (merit := not isinstance(record, Text) and any(mask[: seq_len + 1])) > in_example:
-            example, in_example = _spans(ids[: seq_len + 1], mask, tokenizer), merit
+        # The example is the first conversation that would be trained on, or else the first record.
+        has_answer = not isinstance(record, Text) and any(mask[: seq_len + 1])
+        if not example or (has_answer and not shows_answer):
+            example, shows_answer = _spans(ids[: seq_len + 1], mask, tokenizer), has_answer
     if not lengths:
         raise CompanionError(f"{source.name} holds no records.")
 
     tallies = [tally for _, tally in source.tallies()]
-    report = {
+    return {
         "formats": dict(sum((tally.formats for tally in tallies), Counter())),
         "layouts": dict(sum((tally.layouts for tally in tallies), Counter())),
         "unused_keys": sorted({key for tally in tallies for key in tally.unused}),
@@ -62,8 +64,8 @@ def inspect(source: Source, tokenizer: Tokenizer, seq_len: int, most: int) -> di
         **{key: counts[key] for key in ("no_answer", "prompt_too_long", "cut_short")},
         **{key: counts[key] for key in ("answer_tokens", "answer_tokens_cut")},
         "example": example,
+        "complete": next(records, None) is None,  # last, since it reads one more record
     }
-    return report | {"complete": next(records, None) is None}
 
 
 def most_characters(records: int) -> int:
@@ -80,14 +82,16 @@ def _encoded(
         texts, chats = iter(tokenizer.encode_batch(plain)), iter(tokenizer.encode_chat_rows(talks))
         for record in batch:
             if isinstance(record, Text):
-                ids = tokenizer.prefix_ids * record.starts + next(texts)
-                ids += [tokenizer.eos_id] * record.ends
+                start = tokenizer.prefix_ids if record.starts else []
+                end = [tokenizer.eos_id] if record.ends else []
+                ids = start + next(texts) + end
                 yield record, ids, [True] * len(ids)
             else:
                 yield from ((record, *row) for row in next(chats))
 
 
 def _spans(ids: list[int], mask: list[bool], tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    """The text, cut wherever it changes between trained and not trained."""
     spans = []
     for trained, run in groupby(zip(ids, mask, strict=False), key=lambda pair: pair[1]):
         data = b"".join(tokenizer.token_bytes(token) for token, _ in run)

@@ -1,10 +1,7 @@
-"""From one row to a record. The row's keys say which layout it has.
-
-`--columns`: say which part each column plays, where its name does not.
-"""
+"""From one row to a record. The row's keys say which layout it has, or else `--columns` does."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from companion.data.records import (
@@ -15,13 +12,16 @@ from companion.data.records import (
     Text,
     UnderUnknownHeader,
     as_text,
+    listed,
     plain_key,
     shown,
     text_of,
+    with_plain_keys,
 )
 from companion.data.turns import (
     REASONING_KEYS,
     from_cell,
+    holds_turns,
     is_false,
     is_transcript,
     is_turn,
@@ -71,10 +71,11 @@ class Fields:
                 self.keys.setdefault(part, []).append(key)
 
     def has(self, part: str) -> bool:
-        """A table with rows of several layouts fills the gaps with nulls."""
+        """Whether the part has a value. A table of several layouts fills its gaps with nulls."""
         return any(self.row[key] is not None for key in self.keys.get(part, []))
 
     def key(self, part: str) -> str:
+        """The key that holds the part, which now counts as used."""
         keys = self.keys.get(part, [part])
         if part in ("text", "messages") and self.row.get(part) is not None:
             keys = [part]
@@ -96,6 +97,7 @@ class Fields:
 
 
 def has_layout(keys: Iterable[str]) -> bool:
+    """Whether these keys are enough for a record."""
     parts = {PART_OF.get(plain_key(key)) for key in keys}
     exchange = "response" in parts and parts & {"prompt", "context"}
     return bool(exchange or parts & {"text", "messages"} or {"chosen", "rejected"} <= parts)
@@ -116,60 +118,56 @@ def read_row(row: Any, chat: bool, prompts_alone: bool = False) -> tuple[Record,
         return _prompt(fields)[0], "prompts", [key for key in row if key not in fields.used]
     try:
         record, layout = _richest(fields, chat)
-    except BadRecord:
-        if row.get("messages") is None and row.get("text") is None:
+    except BadRecord:  # beside `messages` or `text`, the other keys may be only notes
+        plain = {key: row[key] for key in ("messages", "text") if row.get(key) is not None}
+        if not plain:
             raise
-        fields = Fields({key: row[key] for key in ("messages", "text") if row.get(key) is not None})
+        fields = Fields(plain)
         record, layout = _richest(fields, chat)
     return record, NAMES.get(layout, layout), [key for key in row if key not in fields.used]
 
 
 def _richest(fields: Fields, chat: bool) -> tuple[Record, str]:
+    """The record that uses most of the row, and its layout."""
     if fields.has("text") and not chat and fields.row.get("messages") is None:
-        return Text(fields.text("text"), as_conversation=_conversation_in(fields.row)), "text"
+        text = fields.text("text")
+        other = read_row(fields.row, chat=True)[0] if len(fields.row) > 1 else Text(text)
+        conversation = None if isinstance(other, Text) else as_text(other).text
+        return Text(text, as_conversation=conversation), "text"
     if fields.has("chosen") or fields.has("rejected"):
         return _preference(fields), "preference pairs"
-    if fields.has("messages"):
-        turns = _framed(fields.turns("messages"), fields)
-        return _labelled(turns, fields), plain_key(fields.key("messages"))
     asks = "prompt" if "prompt" in fields.keys else "context"
-    if asks in fields.keys and "response" in fields.keys:
-        prompt, answers = _prompt(fields)
+    if fields.has("messages"):
+        turns = _with_system(fields.turns("messages"), fields)
+        layout = plain_key(fields.key("messages"))
+    elif asks in fields.keys and "response" in fields.keys:
+        prompt, is_transcribed = _prompt(fields)
         layout = f"{plain_key(fields.key(asks))} and {plain_key(fields.key('response'))}"
-        answer = _answer(fields, "response", strip=answers)
+        answer = _answer(fields, "response", strip=is_transcribed)
         if fields.has("reasoning") and fields.text("reasoning"):
-            answer = [{"reasoning_content": fields.text("reasoning"), **answer[0]}, *answer[1:]]
+            answer[0] = {"reasoning_content": fields.text("reasoning"), **answer[0]}
         turns = prompt + answer
         if not as_text(turns).text.strip():  # such as a row of totals
             raise BadRecord(f"its {layout} are both empty.")
-        return _labelled(turns, fields), layout
-    if "text" in fields.keys:
+    elif "text" in fields.keys:
         return Text(fields.text("text")), "text"
-    if "messages" in fields.keys:
+    elif "messages" in fields.keys:
         return fields.turns("messages"), "messages"
-    keys = ", ".join(shown(key) for key in list(fields.row)[:30])
-    raise NoLayout(f"no layout that we know has the keys {keys}." if keys else "it has no keys.")
-
-
-def _conversation_in(row: dict[str, Any]) -> str | None:
-    if len(row) == 1:
-        return None
-    record = read_row(row, chat=True)[0]
-    return None if isinstance(record, Text) else as_text(record).text
-
-
-def _labelled(turns: Conversation, fields: Fields) -> Conversation:
-    """Data for KTO holds bad answers too, with a `label` of false."""
-    if fields.has("label") and is_false(fields.value("label")):
-        return as_context(turns)
-    return turns
+    else:
+        keys = listed(fields.row)
+        raise NoLayout(
+            f"no layout that we know has the keys {keys}." if keys else "it has no keys."
+        )
+    if fields.has("label") and is_false(fields.value("label")):  # a bad answer, in data for KTO
+        turns = as_context(turns)
+    return turns, layout
 
 
 def _prompt(fields: Fields) -> tuple[Conversation, bool]:
-    """The turns before the answer, and whether they came as a transcript that ends mid-line."""
+    """The turns before the answer, and whether they are a transcript that ends in `Assistant:`."""
     asks = "prompt" if "prompt" in fields.keys else "context"
-    if _holds_turns(fields.value(asks)):
-        return _framed(fields.turns(asks), fields), False
+    if holds_turns(fields.value(asks)):
+        return _with_system(fields.turns(asks), fields), False
     text = fields.text(asks)
     if asks == "prompt" and fields.has("context"):
         if [plain_key(fields.key(part)) for part in ("prompt", "context")] == ["user", "input"]:
@@ -178,14 +176,15 @@ def _prompt(fields: Fields) -> tuple[Conversation, bool]:
     if fields.has("passage"):  # on a line before the question, as `eval` has it
         text = "\n".join(filter(None, [fields.text("passage"), text]))
     if is_transcript(text) and text.rstrip().endswith("\nAssistant:"):
-        return _framed(read_transcript(text)[:-1], fields), True
-    return _framed([*_history(fields), turn("user", text)], fields), False
+        return _with_system(read_transcript(text)[:-1], fields), True
+    return _with_system([*_history(fields), turn("user", text)], fields), False
 
 
 def _history(fields: Fields) -> Conversation:
-    if not (history := from_cell(fields.value("history"))):
+    history = from_cell(fields.value("history"))
+    if not history:
         return []
-    if _holds_turns(history):
+    if holds_turns(history):
         return fields.turns("history")
     if not isinstance(history, list) or any(type(p) is not list or len(p) != 2 for p in history):
         raise BadRecord('"history" must be a list of turns, or of [question, answer] pairs.')
@@ -197,20 +196,21 @@ def _history(fields: Fields) -> Conversation:
 
 
 def _answer(fields: Fields, part: str, strip: bool) -> Conversation:
-    value = fields.value(part)
-    if _holds_turns(value):
+    value = from_cell(fields.value(part))
+    if holds_turns(value):
         return fields.turns(part)
-    if is_turn(value := from_cell(value)):
+    if is_turn(value):
         return read_turns([value], fields.key(part))
     return [turn("assistant", fields.text(part).strip() if strip else fields.text(part))]
 
 
 def _preference(fields: Fields) -> Preference:
+    """A pair, whose prompt has a key of its own or is what both halves begin with."""
     prompt, strip = list[Any](), False
     if fields.has("prompt") or fields.has("context"):
         prompt, strip = _prompt(fields)
     elif fields.has("messages"):
-        prompt = _framed(fields.turns("messages"), fields)
+        prompt = _with_system(fields.turns("messages"), fields)
     chosen, rejected = (
         fields.turns(part)
         if not prompt and is_transcript(str(fields.value(part)))
@@ -221,63 +221,56 @@ def _preference(fields: Fields) -> Preference:
         last = min(len(chosen), len(rejected)) - 1
         shared = next((i for i in range(last) if chosen[i] != rejected[i]), last)
         repeats = all(t in chosen[:shared] for t in prompt if t["role"] != "system")
-        prompt = _framed(chosen[:shared], fields) if repeats else prompt + chosen[:shared]
+        prompt = _with_system(chosen[:shared], fields) if repeats else prompt + chosen[:shared]
         chosen, rejected = chosen[shared:], rejected[shared:]
     if not prompt or {chosen[0]["role"], rejected[0]["role"]} != {"assistant"}:
         raise BadRecord('"chosen" and "rejected" must be two answers to one prompt.')
     return Preference(prompt, chosen, rejected)
 
 
-def _framed(turns: Conversation, fields: Fields) -> Conversation:
+def _with_system(turns: Conversation, fields: Fields) -> Conversation:
     system = fields.text("system") if fields.has("system") else ""
     return with_system(turns, system, fields.value("tools"))
 
 
-def _holds_turns(value: Any) -> bool:
-    value = from_cell(value)
-    return isinstance(value, list) and bool(value) and is_turn(value[0])
-
-
 class Columns:
-    """From pairs such as `prompt=q`. A part that is named twice gets both columns."""
+    """The columns for each part, from pairs such as `prompt=q`. A part may be named twice."""
 
-    def __init__(self, pairs: Sequence[str], prompts_alone: bool = False) -> None:
+    def __init__(self, pairs: Sequence[str], part_of: Mapping[str, str] = PART_OF) -> None:
         self.sources: dict[str, list[str]] = {}
         for pair in (one for some in pairs for one in re.split(r",(?=[^,=]+=)", some)):
             name, _, column = pair.partition("=")
+            part = part_of.get(plain_key(name))
             if not column.strip():
-                raise CompanionError(f"`{pair}` should look like PART=COLUMN, as in text=body.")
-            if not (part := PART_OF.get(plain_key(name))):
                 raise CompanionError(
-                    f"A record has no part `{name}`: write PART=COLUMN. {did_you_mean(name, PARTS)}"
+                    f"`{shown(pair)}` should look like PART=COLUMN, as in prompt=q."
                 )
+            if not part:
+                hint = did_you_mean(name, dict.fromkeys(part_of.values()))
+                raise CompanionError(f"A record has no part `{name}`: write PART=COLUMN. {hint}")
             self.sources.setdefault(part, []).append(column.strip())
-        enough = has_layout(self.sources) or (prompts_alone and "prompt" in self.sources)
-        if self.sources and not enough:
-            raise CompanionError(
-                f"The columns name only {', '.join(self.sources)}. A record needs text, or "
-                "messages, or prompt and response, or chosen and rejected."
-            )
+        self.wanted = {plain_key(column) for some in self.sources.values() for column in some}
 
     def fit(self, keys: Iterable[str]) -> bool:
-        if not self.sources:
-            return has_layout(keys)
-        return self.wanted() <= set(map(plain_key, keys))
+        """Whether a row with these keys can be read."""
+        return self.wanted <= set(map(plain_key, keys)) if self.sources else has_layout(keys)
 
-    def wanted(self) -> set[str]:
-        return {plain_key(column) for columns in self.sources.values() for column in columns}
-
-    def apply(self, row: Any) -> Any:
-        if not self.sources or not isinstance(row, dict):
-            return row
-        values = {plain_key(key): value for key, value in row.items()}
-        if missing := sorted(self.wanted() - set(values)):
-            keys = ", ".join(map(shown, list(row)[:30]))
-            raise BadRecord(f"there is no column {missing[0]}, only {keys}.")
+    def cells(self, row: dict[str, Any]) -> dict[str, list[Any]]:
+        """The row's values for each part."""
+        plain = with_plain_keys(row)
+        if missing := self.wanted - set(plain):
+            raise BadRecord(f"there is no column {shown(min(missing))}, only {listed(row)}.")
         return {
-            part: _joined([row.get(name, values[plain_key(name)]) for name in names], names[0])
+            part: [row.get(name, plain[plain_key(name)]) for name in names]
             for part, names in self.sources.items()
         }
+
+    def apply(self, row: Any) -> Any:
+        """The row with the parts as its keys, if any were named."""
+        if not self.sources or not isinstance(row, dict):
+            return row
+        cells = self.cells(row)
+        return {part: _joined(cells[part], names[0]) for part, names in self.sources.items()}
 
 
 def _joined(values: list[Any], name: str) -> Any:
@@ -293,41 +286,45 @@ def _is_strings(value: Any) -> bool:
 
 
 def suggestion(row: dict[str, Any]) -> str:
-    """The mapping to pass, with this row's own keys in it: those that hold the most text."""
-    texts = [key for key, value in row.items() if isinstance(value, str) or _is_strings(value)]
-    longest = sorted(texts, key=lambda key: -len(str(row[key])))
-    mappings = [f"text={longest[0] if longest else 'COLUMN'}"]
-    if len(texts) > 1:
-        by_part = {PART_OF.get(plain_key(key)): key for key in reversed(texts)}
-        asks, answers = by_part.get("prompt"), by_part.get("response")
-        others = [key for key in longest if key not in (asks, answers)]
-        others = sorted(others[: (not asks) + (not answers)], key=texts.index)
-        mappings.append(f"prompt={asks or others[0]},response={answers or others[-1]}")
-    if chats := [k for k, v in row.items() if isinstance(v, list) and v and is_turn(v[0])]:
-        mappings = [f"messages={chats[0]}"]
-    elif (bulk := max(row, key=lambda key: len(str(row[key])), default=None)) and (
-        bulk not in texts and isinstance(row[bulk], dict | list)
-    ):
+    """For a row of no known layout, the `--columns` to try, with the row's own keys in it."""
+    by_length = sorted(row, key=lambda key: -len(str(row[key])))
+    texts = [key for key in by_length if isinstance(row[key], str) or _is_strings(row[key])]
+    chats = [key for key in row if isinstance(row[key], list) and holds_turns(row[key])]
+    bulk = by_length[0] if row else ""
+    if not chats and bulk not in texts and isinstance(row.get(bulk), dict | list):
         return (
             f'Most of it is nested inside "{shown(bulk)}". Flatten it to one object for each '
             "record, and say which key is which with --columns text=KEY, or "
             "--columns prompt=KEY,response=KEY."
         )
-    by_number = "--columns text=1" if len(row) < 2 else "--columns prompt=1,response=2"
     if isinstance(row, UnderUnknownHeader) and not all(map(_could_be_a_name, row)):
+        by_number = "text=1" if len(row) < 2 else "prompt=1,response=2"
         return (
             "The first line does not look like a header. Add one or, if the table has none, "
-            f"name its columns by number, as in {by_number}."
+            f"name its columns by number, as in --columns {by_number}."
         )
+
+    mappings = [f"messages={chats[0]}" if chats else f"text={texts[0] if texts else 'COLUMN'}"]
+    if len(texts) > 1 and not chats:  # a key with a known name keeps its part
+        by_part = {PART_OF.get(plain_key(key)): key for key in reversed(row) if key in texts}
+        known = [by_part[part] for part in ("prompt", "response") if part in by_part]
+        longest = [key for key in texts if key not in known][: 2 - len(known)]
+        others = [key for key in row if key in longest]
+        prompt, response = by_part.get("prompt") or others[0], by_part.get("response") or others[-1]
+        mappings.append(f"prompt={prompt},response={response}")
     quoted = [m if re.fullmatch(r"[\w=,.-]+", m) else f'"{shown(m, 100)}"' for m in mappings]
-    return (
+    advice = (
         f"Say which column is which, as in --columns {' or --columns '.join(quoted)}. In a "
         f"recipe, that is data.columns={quoted[-1]}."
-    ) + isinstance(row, UnderUnknownHeader) * (
-        " If those keys are really the first record, and the table has no header, give the "
-        "columns by number instead: 1, 2 and so on."
     )
+    if isinstance(row, UnderUnknownHeader):
+        advice += (
+            " If those keys are really the first record, and the table has no header, give the "
+            "columns by number instead: 1, 2 and so on."
+        )
+    return advice
 
 
 def _could_be_a_name(cell: str) -> bool:
+    """Whether it has at most three words, and is no number or sentence."""
     return bool(re.fullmatch(r"[^\W\d][\w.()/:#-]*( [\w()/:#-]+){,2}", cell)) and cell[-1] != "."

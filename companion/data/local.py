@@ -1,8 +1,9 @@
-"""Read one file on this machine. What it holds decides how; its name only breaks a tie."""
+"""Read one file on this machine. What it holds decides how, and its name only breaks a tie."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
+from companion.data import tables
 from companion.data.containers import (
     CHARACTERS_AT_ONCE,
     COMPRESSED_SUFFIXES,
@@ -13,73 +14,67 @@ from companion.data.containers import (
 )
 from companion.data.json_rows import json_rows, looks_like_json
 from companion.data.parsing import Check, Options, Tally, parse_rows
-from companion.data.records import BadRecord, Record, shown, split_documents
-from companion.data.tables import (
-    Header,
-    arrow_kind,
-    arrow_rows,
-    find_header,
-    looks_like_table,
-    table_rows,
-)
+from companion.data.records import BadRecord, Record, Row, shown, split_documents
 from companion.errors import CompanionError
 from companion.files import file_digest
 from companion.tokenizer.chat import END_OF_TEXT
 
 JSON_SUFFIXES, TABLE_SUFFIXES = {".jsonl", ".ndjson", ".json"}, {".csv", ".tsv"}
-OTHER_SUFFIXES = {".parquet", ".arrow", ".tar", ".pdf", *TABLE_SUFFIXES, *COMPRESSED_SUFFIXES}
 USUAL_COMPRESSION = 3
 
 
+def open_member(
+    member: Member, encoding: str | None, fits: tables.Fits, notes: list[str]
+) -> tuple[str, Iterator[Row] | Decoded]:
+    """The name of the file's format, and its rows. Plain text has no rows, and comes as text."""
+    if format := tables.arrow_kind(member.head):
+        return format, tables.arrow_rows(member)
+    text = Decoded(member, encoding, notes)
+    head = text.head
+    if looks_like_json(head):
+        return "JSON", json_rows(text)
+    header = tables.find_header(head, fits)
+    if header and not header.known and fits(tables.MMLU_COLUMNS):
+        header = tables.mmlu_header(head) or header
+    if header and (member.suffix in TABLE_SUFFIXES or tables.looks_like_table(head, header)):
+        return "table", tables.table_rows(text, header)
+    if member.suffix in JSON_SUFFIXES:
+        # A broken first record, or a web page saved by mistake, must not pass for prose.
+        if head.lstrip()[:1] in ("", *'{["<') or "\n{" in head or "\n[" in head:
+            return "JSON", json_rows(text)
+        text.note("holds no JSON, and was read as plain text.")
+    return "text", text
+
+
 class LocalFile:
+    """A part of a source that is one file, which may be an archive of many."""
+
     def __init__(self, path: Path, options: Options) -> None:
         self.path, self.name, self.options, self.tally = path, str(path), options, Tally()
         compressed = path.suffix.lower() in COMPRESSED_SUFFIXES
         self.size = path.stat().st_size * (USUAL_COMPRESSION if compressed else 1)
 
     def fingerprint(self) -> str:
-        """The same bytes can be read in several ways, so the way is part of it."""
+        """A hash of the bytes, and the way in which they are read."""
         way, files = self.options.documents, members(self.path)
         member = next(files)
-        if not arrow_kind(member.head) and member.name == self.name:
-            kind = self._kind(member, Decoded(member, self.options.encoding))
-            way = {"text": way, "JSON": "jsonl"}[kind] if isinstance(kind, str) else "table"
+        if member.name == self.name:  # not an archive
+            format, _ = open_member(member, self.options.encoding, self.options.columns.fit, [])
+            way = {"JSON": "jsonl", "table": "table"}.get(format, way)
         return f"{file_digest(self.path)} {way}"
 
     def records(self, chat: bool, check: Check | None = None) -> Iterator[Record]:
-        self.tally, left_out = Tally(), list[str]()
+        options, left_out = self.options, list[str]()
+        self.tally = tally = Tally()
         for member in members(self.path, left_out):
-            if format := arrow_kind(member.head):
-                self.tally.formats[format] += 1
-                rows = arrow_rows(member)
-                yield from parse_rows(rows, member.name, self.options, self.tally, chat, check)
-                continue
-            text = Decoded(member, self.options.encoding, self.tally.notes)
-            kind = self._kind(member, text)
-            self.tally.formats[kind if isinstance(kind, str) else "table"] += 1
-            if kind == "text":
-                yield from self._documents(member, text, check)
+            format, held = open_member(member, options.encoding, options.columns.fit, tally.notes)
+            tally.formats[format] += 1
+            if isinstance(held, Decoded):
+                yield from self._documents(member, held, check)
             else:
-                rows = json_rows(text) if isinstance(kind, str) else table_rows(text, kind)
-                yield from parse_rows(rows, member.name, self.options, self.tally, chat, check)
+                yield from parse_rows(held, member.name, options, tally, chat, check)
         if left_out:
-            self.tally.notes.append(f"{self.name} holds {hidden_files(left_out)}")
-
-    def _kind(self, member: Member, text: Decoded) -> str | Header:
-        """`text`, `JSON`, or the header of a table."""
-        head = text.head
-        refuse_lfs_pointer(member, head)
-        # A broken first record, or a web page saved by mistake, must not pass for prose.
-        named_json = member.suffix in JSON_SUFFIXES
-        opens = head.lstrip()[:1] in ("", *'{["<') or "\n{" in head or "\n[" in head
-        if looks_like_json(head):
-            return "JSON"
-        header = find_header(head, self.options.columns.fit)
-        if header and (member.suffix in TABLE_SUFFIXES or looks_like_table(head, header)):
-            return header
-        if named_json and not opens:
-            text.note("holds no JSON, and was read as plain text.")
-        return "JSON" if named_json and opens else "text"
+            tally.notes.append(f"{self.name} holds {hidden_files(left_out)}")
 
     def _documents(self, member: Member, text: Decoded, check: Check | None) -> Iterator[Record]:
         mode = self.options.documents
@@ -96,13 +91,14 @@ class LocalFile:
             yield piece
 
     def _may_have_marker(self, member: Member, text: Decoded) -> bool:
+        """Whether END_OF_TEXT is anywhere in the file."""
         if END_OF_TEXT in text.head or len(text.head) < CHARACTERS_AT_ONCE:
             return END_OF_TEXT in text.head
         if not member.path:  # it cannot be read twice, and a wrong yes costs only a last newline
             return True
         seen = ""
         for again in members(member.path):
-            for block in Decoded(again, self.options.encoding):
+            for block in Decoded(again, self.options.encoding, []):
                 seen = seen[-len(END_OF_TEXT) :] + block
                 if END_OF_TEXT in seen:
                     return True
@@ -113,14 +109,8 @@ def hidden_files(names: list[str]) -> str:
     return f"hidden files or links, which are left out: {len(names):,}, such as {shown(names[0])}."
 
 
-def refuse_lfs_pointer(member: Member, head: str) -> None:
-    if head.startswith("version https://git-lfs.github.com/spec/"):
-        raise CompanionError(
-            f"{member.name} is only Git LFS's pointer to the data. Run `git lfs pull`."
-        )
-
-
 def _readable(text: Decoded) -> Iterator[str]:
+    """The blocks of the text. Bytes that cannot be decoded stop it, with their line."""
     line = 1
     for block in text:
         before, unreadable, _ = block.partition(UNREADABLE)

@@ -26,7 +26,8 @@ TOKENS_TO_TRY = 4096
 def prefix_of(path: Path) -> Path | None:
     """NAME, if `path` is NAME.bin, NAME.idx or, as Megatron's own flags have it, NAME."""
     prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
-    if not (index := Path(f"{prefix}.idx")).is_file():
+    index = Path(f"{prefix}.idx")
+    if not index.is_file():
         return None
     with index.open("rb") as file:
         return prefix if file.read(len(MAGIC)) == MAGIC else None
@@ -68,18 +69,23 @@ class MegatronPair:
     def pieces(self, vocab_size: int) -> Iterator[np.ndarray]:
         """Every token, in order, a few million at a time."""
         with self.bin.open("rb") as file:
-            while len(piece := np.fromfile(file, self.dtype, TOKENS_AT_ONCE)):
-                if (lowest := int(piece.min())) < 0 or int(piece.max()) >= vocab_size:
+            for _ in range(0, self.tokens, TOKENS_AT_ONCE):
+                piece = np.fromfile(file, self.dtype, TOKENS_AT_ONCE)
+                lowest, highest = int(piece.min()), int(piece.max())
+                if lowest < 0 or highest >= vocab_size:
                     raise CompanionError(
-                        f"{self.bin} holds the token id {lowest if lowest < 0 else piece.max()}, "
+                        f"{self.bin} holds the token id {lowest if lowest < 0 else highest}, "
                         f"and the tokenizer has {vocab_size:,} entries. Set `tokenizer` to the "
                         "one that made the file."
                     )
                 yield piece
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
-        """The files do not name their tokenizer. But the right one, given the text that it reads
-        in them, finds the same ids again. Another reads nonsense, and divides it differently."""
+        """Refuse a tokenizer that did not make the files, which do not name theirs.
+
+        The right one decodes the ids, encodes that text, and gets the same ids again. Another
+        decodes them to nonsense, which it then divides differently.
+        """
         sample = next(self.pieces(tokenizer.vocab_size), np.empty(0))[:TOKENS_TO_TRY].tolist()
         same = total = 0
         for is_control, run in groupby(sample, tokenizer._added.__contains__):

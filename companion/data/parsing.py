@@ -1,7 +1,4 @@
-"""From one file's rows to records, keeping count of what was found and what was skipped.
-
-Questions with choices, as rows to train on: the choices are asked, and one of them answers.
-"""
+"""From the rows of one file to records, with a count of what was found and what was skipped."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -19,45 +16,12 @@ from companion.data.records import (
     Text,
     as_conversation,
     plain_key,
+    with_plain_keys,
 )
-from companion.data.task_layouts import GOLD, choice_tasks, first_key, has_choices
+from companion.data.task_layouts import GOLD, AnswerKey, first_key, has_choices
 from companion.data.turns import is_turn
 from companion.errors import CompanionError
 from companion.tokenizer.messages import is_trained
-
-
-def is_quiz(row: Any) -> bool:
-    if not isinstance(row, dict):
-        return False
-    fields = _fields(row)
-    if not first_key(fields, GOLD) or "messages" in map(PART_OF.get, fields):
-        return False
-    return has_choices(fields)
-
-
-def answered(file: str, rows: list[Row], earlier: list[Row]) -> list[Row]:
-    """The rows, with a prompt and a response in the place of each quiz, as `eval` reads it.
-
-    Whether an answer of 1 counts from 0 depends on the other rows, the `earlier` ones included.
-    """
-    rows = [*earlier, *rows]
-    quizzes = {i: Row(place, _fields(row)) for i, (place, row) in enumerate(rows) if is_quiz(row)}
-    for i, (place, task) in zip(quizzes, choice_tasks(file, [*quizzes.values()]), strict=True):
-        row = quizzes[i].value
-        if isinstance(task, BadRecord):
-            rows[i] = Row(place, task)
-            continue
-        listed = [f"{a}. {b}" for a, b in zip(ascii_uppercase, task.choices, strict=False)]
-        listed += task.choices[len(listed) :]
-        prompt = "\n".join([task.query(labelled=False), *listed])
-        kept = {key: value for key, value in row.items() if PART_OF.get(key) in ("system", "text")}
-        rows[i] = Row(place, kept | {"prompt": prompt, "response": task.choices[task.gold]})
-    return rows[len(earlier) :]
-
-
-def _fields(row: dict[str, Any]) -> dict[str, Any]:
-    return {plain_key(str(key)): value for key, value in row.items()}
-
 
 MOST_EXAMPLES = 3  # of skipped records, and of notes on the files in one archive
 MOST_SKIPPED_AT_FIRST = 1000  # with no good record yet, it is the file that is wrong
@@ -70,6 +34,8 @@ Check = Callable[[Record], list[str]]
 
 @dataclass(frozen=True)
 class Options:
+    """How the user wants the files to be read."""
+
     documents: str
     columns: Columns
     encoding: str | None
@@ -114,7 +80,10 @@ def parse_rows(
     check: Check | None = None,
     waiting: deque[Row] | None = None,
 ) -> Iterator[Record]:
-    """`waiting` always holds what has been taken from `rows`, and is still to be handed on."""
+    """The record of each row. A bad row stops the reading, or is counted and skipped.
+
+    `waiting` always holds what has been taken from `rows`, and is still to be handed on.
+    """
     good, bad, first, prompts_alone = 0, 0, "", options.form == "prompts"
     waiting = deque() if waiting is None else waiting
     for place, row in _one_by_one(iter(rows), name, options.columns, waiting):
@@ -125,12 +94,13 @@ def parse_rows(
             remarks = check(record) if check else []
         except BadRecord as error:
             message = f"{name}, {place}: {error}"
-            if unknown := isinstance(error, NoLayout) and not good:
-                message += f" {suggestion(row)}"
+            cure = " To leave out such records, use --skip-bad or data.skip_bad=true."
+            if isinstance(error, NoLayout) and not good:
+                message, cure = f"{message} {suggestion(row)}", ""
             if not options.skip_bad:
-                cure = " To leave out such records, use --skip-bad or data.skip_bad=true."
-                raise CompanionError(message + cure * (not unknown)) from None
-            bad, first, tally.skipped = bad + 1, first or message, tally.skipped + 1
+                raise CompanionError(message + cure) from None
+            bad, first = bad + 1, first or message
+            tally.skipped += 1
             if len(tally.errors) < MOST_EXAMPLES:
                 tally.errors.append(message)
             if not good and bad == MOST_SKIPPED_AT_FIRST:
@@ -143,7 +113,7 @@ def parse_rows(
         if not isinstance(record, Text):
             turns = as_conversation(record)
             tally.empty += not all(t["content"].strip() or "tool_calls" in t for t in turns)
-            tally.remarks.update([*remarks, *_about_training(row, turns)])
+            tally.remarks.update([*remarks, *_remarks(row, turns)])
         yield record
     if bad and not good:
         raise CompanionError(f"{first} None of its first {bad:,} records could be read.")
@@ -152,65 +122,82 @@ def parse_rows(
 def _one_by_one(
     rows: Iterator[Row], name: str, columns: Columns, waiting: deque[Row]
 ) -> Iterator[Row]:
-    """A row for each record."""
+    """A row for each record. A question with choices becomes a prompt and a response."""
     first_quizzes: list[Row] = []
     while True:
         while waiting:
             yield waiting.popleft()
-        if (row := next(rows, None)) is None:
+        row = next(rows, None)
+        if row is None:
             return
-        found = list(_spread(row, columns))
-        if not columns.sources and any(is_quiz(value) for _, value in found):
-            found += [
-                one for more in islice(rows, QUIZZES_AT_ONCE) for one in _spread(more, columns)
-            ]
-            found, first_quizzes = answered(name, found, first_quizzes), first_quizzes or found
+        found = _spread(row, columns)
+        if not columns.sources and any(_is_quiz(value) for _, value in found):
+            # What an answer of 1 means depends on the other rows, so read ahead.
+            for ahead in islice(rows, QUIZZES_AT_ONCE):
+                found += _spread(ahead, columns)
+            quizzes = [Row(at, with_plain_keys(value)) for at, value in found if _is_quiz(value)]
+            key = AnswerKey(name, first_quizzes + quizzes)
+            first_quizzes = first_quizzes or quizzes
+            found = [Row(at, _answered(v, key) if _is_quiz(v) else v) for at, v in found]
         waiting.extend(found)
 
 
-def _spread(row: Row, columns: Columns) -> Iterator[Row]:
-    """A row can hold many records: `{"data": [...]}`, or an instruction with its `instances`."""
-    place, value = row
-    inside: list[Any] = []
+def _is_quiz(row: Any) -> bool:
+    fields = with_plain_keys(row)
+    has_answer = first_key(fields, GOLD) is not None
+    return has_answer and "messages" not in map(PART_OF.get, fields) and has_choices(fields)
+
+
+def _answered(quiz: dict[str, Any], key: AnswerKey) -> dict[str, Any] | BadRecord:
+    """The question and its choices as a prompt, and the right choice as the response."""
+    fields = with_plain_keys(quiz)
+    try:
+        task = key.task(fields)
+    except BadRecord as error:
+        return error
+    lines = [f"{a}. {choice}" for a, choice in zip(ascii_uppercase, task.choices, strict=False)]
+    prompt = "\n".join([task.query(labelled=False), *lines, *task.choices[len(lines) :]])
+    kept = {k: value for k, value in fields.items() if PART_OF.get(k) in ("system", "text")}
+    return kept | {"prompt": prompt, "response": task.choices[task.gold]}
+
+
+def _spread(row: Row, columns: Columns) -> list[Row]:
+    """The rows that one row holds, which is usually only itself."""
+    inside = enumerate(_records_inside(row.value, columns), 1)
+    return [Row(f"{row.place}, record {number}", item) for number, item in inside] or [row]
+
+
+def _records_inside(value: Any, columns: Columns) -> list[Any]:
+    """The records of a list, of `{"data": [...]}`, or of an instruction with its `instances`."""
     if _holds_records(value):
-        inside = value
-    elif isinstance(value, dict) and not columns.fit(value) and not is_quiz(value):
-        lists = [key for key in value if _holds_records(value[key])]
-        if len(lists) == 1:
-            shared = {key: value[key] for key in value if key != lists[0]}
-            inside = [shared | item if isinstance(item, dict) else item for item in value[lists[0]]]
-            if not columns.sources and not has_layout(inside[0]) and len(shared) > 2:
-                inside = []  # more likely a record with a list of details
-            elif not columns.sources and _are_remarks(lists[0], value[lists[0]][0], shared):
-                inside = []
-    if not inside:
-        yield row
-    for number, item in enumerate(inside, 1):
-        yield Row(f"{place}, record {number}", item)
-
-
-def _are_remarks(key: str, first: dict[str, Any], beside: dict[str, Any]) -> bool:
-    """SQuAD's `answers` and a post's `comments` have a `text`, yet are only part of a record."""
-    has_text = "text" in map(plain_key, first)
-    has_strings = any(isinstance(value, str) for value in beside.values())
-    return has_text and has_strings and plain_key(key) not in WRAPPERS
-
-
-def _about_training(row: Any, turns: Conversation) -> list[str]:
-    fields = row if isinstance(row, dict) else {"messages": row}
-    lists = (value for value in fields.values() if isinstance(value, list))
-    weights = [item.get("weight") for items in lists for item in items if isinstance(item, dict)]
-    found = {
-        "an answer that is marked as not to be trained, and is not": any(
-            turn["role"] == "assistant" and not is_trained(turn) for turn in turns
-        ),
-        'a turn with a "weight" other than 0 and 1, which counts as 1': any(
-            weight not in (None, 0, 1) for weight in weights
-        ),
-    }
-    return [what for what, present in found.items() if present]
+        return list(value)
+    if not isinstance(value, dict) or columns.fit(value) or _is_quiz(value):
+        return []
+    lists = [key for key in value if _holds_records(value[key])]
+    if len(lists) != 1:
+        return []
+    items = value[lists[0]]
+    shared = {key: value[key] for key in value if key != lists[0]}
+    records = [shared | item if isinstance(item, dict) else item for item in items]
+    if columns.sources:
+        return records
+    if len(shared) > 2 and not has_layout(records[0]):
+        return []  # more likely one record with a list of details
+    # SQuAD's `answers` and a post's `comments` have a `text`, yet are only a part of one record.
+    is_wrapper = plain_key(lists[0]) in WRAPPERS or not any(type(v) is str for v in shared.values())
+    return records if is_wrapper or "text" not in with_plain_keys(items[0]) else []
 
 
 def _holds_records(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and not is_turn(first) and not {"role", "from"} & set(first)
+
+
+def _remarks(row: Any, turns: Conversation) -> Iterator[str]:
+    """What the user should hear about a conversation's marks and weights."""
+    if any(turn["role"] == "assistant" and not is_trained(turn) for turn in turns):
+        yield "an answer that is marked as not to be trained, and is not"
+    values = row.values() if isinstance(row, dict) else [row]
+    items = [item for value in values if isinstance(value, list) for item in value]
+    if any(isinstance(item, dict) and item.get("weight") not in (None, 0, 1) for item in items):
+        yield 'a turn with a "weight" other than 0 and 1, which counts as 1'

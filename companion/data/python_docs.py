@@ -17,9 +17,9 @@ def documents() -> Iterator[str]:
     library = Path(sysconfig.get_path("stdlib"))
     for name in sorted(sys.stdlib_module_names - NOT_PROSE):
         for path in [*library.glob(f"{name}.py"), *sorted(library.glob(f"{name}/**/*.py"))]:
-            if NOT_PROSE.isdisjoint(path.relative_to(library).parts) and (
-                text := _docstrings(path)
-            ):
+            is_prose = NOT_PROSE.isdisjoint(path.relative_to(library).parts)
+            text = _docstrings(path) if is_prose else ""
+            if text:
                 yield text
 
 

@@ -1,18 +1,22 @@
-"""The three things that data can hold: text, conversations and preference pairs.
+"""What data is made of.
 
-What every file format yields: rows that know where they came from, and what can be wrong.
-
-Cut a stream of text into documents, without ever holding much of it.
+A file holds *rows*, in whatever shape its author chose. Each row becomes a *record*, which is one
+of three things: a text, a conversation or a preference pair.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from companion.tokenizer import Tokenizer
 from companion.tokenizer.chat import END_OF_TEXT
 from companion.tokenizer.messages import Message, is_trained, spelled_out, without_tools
+
+MOST_CHARACTERS = 64_000_000  # in one record
+TOO_LARGE = f"this record has more than {MOST_CHARACTERS:,} characters, which is the limit."
+SEPARATORS = {"marker": re.escape(END_OF_TEXT), "paragraph": r"\n[ \t]*\n", "line": r"\n"}
+PIECE = 2**15  # characters: a longer document is handed on in pieces of about this size
 
 
 @dataclass(frozen=True)
@@ -22,14 +26,14 @@ class Text:
     text: str
     starts: bool = True
     ends: bool = True
-    # Where the same row also holds a conversation, that as text. It ties the two forms together.
+    # The text of the conversation that the same row holds, so that both are held out together.
     as_conversation: str | None = field(default=None, compare=False)
 
     def to_encode(self, tokenizer: Tokenizer) -> str:
-        """A later piece begins with a space, which some tokenizers would double."""
-        return (
-            self.text.removeprefix(" ") if tokenizer.adds_space and not self.starts else self.text
-        )
+        """The text, without the space at the start of a later piece if the tokenizer adds one."""
+        if tokenizer.adds_space and not self.starts:
+            return self.text.removeprefix(" ")
+        return self.text
 
 
 Conversation = list[Message]
@@ -48,12 +52,12 @@ Record = Text | Conversation | Preference
 
 
 def as_conversation(record: Conversation | Preference) -> Conversation:
-    """To learn from a pair without comparing its halves, keep the better one."""
+    """The conversation itself, or a pair's prompt with its chosen answer."""
     return record.prompt + record.chosen if isinstance(record, Preference) else record
 
 
 def as_text(record: Record) -> Text:
-    """A conversation as a document: its turns, one to a line, but for answers not to be trained."""
+    """A record as a document: its turns, one to a line, without answers that are not trained."""
     if isinstance(record, Text):
         return record
     turns = spelled_out(as_conversation(record))
@@ -64,12 +68,13 @@ def up_to(characters: int, records: Iterator[Record]) -> Iterator[Record]:
     """The next records, as far as the one that reaches so many characters, and not one more."""
     for record in records:
         yield record
-        if (characters := characters - len(as_text(record).text) - 1) <= 0:
+        characters -= len(as_text(record).text) + 1
+        if characters <= 0:
             return
 
 
 def canonical(record: Record) -> dict[str, Any]:
-    """The one way in which we write each kind. Reading it gives the same record back."""
+    """The record as `data convert` writes it. Reading that gives the same record back."""
     if isinstance(record, Text):
         return {"text": record.text}
     turns = record.prompt if isinstance(record, Preference) else record
@@ -83,14 +88,8 @@ def canonical(record: Record) -> dict[str, Any]:
     return {"prompt": turns} | halves | tools
 
 
-MOST_CHARACTERS = 64_000_000  # in one record
-MOST_DEPTH = 100  # lists and objects inside one another
-TOO_LARGE = f"this record has more than {MOST_CHARACTERS:,} characters, which is the limit."
-TOO_DEEP = f"this record is nested more than {MOST_DEPTH} deep, which is the limit."
-
-
 class BadRecord(Exception):
-    """The cause alone. Whoever knows the file and the line adds them."""
+    """What is wrong with a row. The code that catches it adds the file and the line."""
 
 
 class Row(NamedTuple):
@@ -102,19 +101,20 @@ class UnderUnknownHeader(dict[str, str]):
     """A row of a table whose first line we took for a header, though it may be a record."""
 
 
-class Number(float):
-    """A JSON number that remembers its spelling: as text, 1.50 is not 1.5."""
-
-    def __init__(self, spelling: str) -> None:
-        self.spelling = spelling
-
-    def __str__(self) -> str:
-        return self.spelling
-
-
 def plain_key(key: str) -> str:
     """`System Prompt` as `system_prompt`."""
     return "_".join(key.casefold().replace("-", " ").split())
+
+
+def with_plain_keys(value: Any) -> dict[str, Any]:
+    """A dict with each key as `plain_key` spells it. Anything else gives an empty dict."""
+    items = value.items() if isinstance(value, Mapping) else ()
+    return {plain_key(str(key)): item for key, item in items}
+
+
+def listed(keys: Iterable[str]) -> str:
+    """The first 30 keys, for a message."""
+    return ", ".join(map(shown, list(keys)[:30]))
 
 
 def shown(value: Any, most: int = 40) -> str:
@@ -125,6 +125,7 @@ def shown(value: Any, most: int = 40) -> str:
 
 
 def text_of(value: Any, name: str) -> str:
+    """The value of the key `name` as a string. Raises BadRecord if it is no text or number."""
     if isinstance(value, int | float):  # an answer such as 42 or true
         return str(value).lower() if isinstance(value, bool) else str(value)
     if not isinstance(value, str):
@@ -138,12 +139,11 @@ def text_of(value: Any, name: str) -> str:
     return value
 
 
-SEPARATORS = {"marker": re.escape(END_OF_TEXT), "paragraph": r"\n[ \t]*\n", "line": r"\n"}
-PIECE = 2**15  # characters
-
-
 def split_documents(blocks: Iterable[str], mode: str) -> Iterator[Text]:
-    """A document loses the line breaks at its two ends. With mode `none`, nothing is lost."""
+    """Cut a stream of text at the separator that `mode` names, holding little of it in memory.
+
+    A document loses the line breaks at its two ends. With mode `none`, nothing is lost.
+    """
     separator = SEPARATORS.get(mode)
     edges = "\n" if separator else ""
     rest, starts = "", True

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from companion.console import note, warn
-from companion.data.layouts import Columns
-from companion.data.local import JSON_SUFFIXES, OTHER_SUFFIXES, LocalFile, hidden_files
+from companion.data.containers import COMPRESSED_SUFFIXES
+from companion.data.layouts import Columns, has_layout
+from companion.data.local import JSON_SUFFIXES, TABLE_SUFFIXES, LocalFile, hidden_files
 from companion.data.megatron import MegatronPair, prefix_of
 from companion.data.parsing import Check, Options, Tally
-from companion.data.records import Record, Text, as_text
+from companion.data.records import Record, Text, as_text, shown
 from companion.data.streamed import HubDataset, PythonDocs, Stories
-from companion.data.tables import saved_files
 from companion.errors import CompanionError
-from companion.files import digest
+from companion.files import digest, read_json
 from companion.folders import was_written_by_us
 from companion.hub import is_hub_name
 from companion.recipe.schema import EMBEDDED_CORPORA, DataSettings
@@ -25,6 +25,8 @@ from companion.run import is_run
 
 Part = LocalFile | HubDataset | Stories | PythonDocs | MegatronPair
 SAMPLE_CHARACTERS = 20_000_000
+FILE_SUFFIXES = {".txt", ".md", ".parquet", ".arrow", ".tar", ".pdf"}  # no hub name ends so
+FILE_SUFFIXES |= JSON_SUFFIXES | TABLE_SUFFIXES | COMPRESSED_SUFFIXES
 SEQ_MONKEY = "mobvoi_seq_monkey_general_open_corpus.jsonl.tar.bz2"
 
 
@@ -42,7 +44,13 @@ class Source:
         form: str | None = None,
     ) -> None:
         self.name = ", ".join(names)
-        mapping = Columns(columns, prompts_alone=form == "prompts")
+        mapping = Columns(columns)
+        named = mapping.sources
+        if named and not has_layout(named) and not (form == "prompts" and "prompt" in named):
+            raise CompanionError(
+                f"The columns name only {', '.join(named)}. A record needs text, or messages, "
+                "or prompt and response, or chosen and rejected."
+            )
         self.options = Options(documents, mapping, _codec(encoding), skip_bad, form)
         self.parts = [part for name in names for part in _parts(name, self.options)]
         self.size = sum(part.size for part in self.parts)  # in bytes, as far as is known
@@ -51,19 +59,18 @@ class Source:
     def from_recipe(
         cls, names: Sequence[str], data: DataSettings, form: str | None = None
     ) -> "Source":
-        columns, encoding = data.columns or (), data.encoding
         return cls(
             names,
             data.documents,
-            columns=columns,
-            encoding=encoding,
+            columns=data.columns or (),
+            encoding=data.encoding,
             skip_bad=data.skip_bad,
             form=form,
         )
 
     @cached_property
     def fingerprint(self) -> str:
-        """It follows the content: a file may move, but it may not change."""
+        """A hash of the content and the options. It stays the same when a file is moved."""
         options = [self.options.columns.sources, self.options.encoding, self.options.skip_bad]
         parts = [part.fingerprint() for part in self.parts]
         return digest(parts, options) if any(options) else digest(parts)
@@ -155,6 +162,7 @@ class Reader:
 
 
 def _codec(encoding: str | None) -> str | None:
+    """Python's own name for a text encoding."""
     try:
         b"a".decode(encoding or "utf-8", "replace")
         return codecs.lookup(encoding).name if encoding else None
@@ -165,6 +173,7 @@ def _codec(encoding: str | None) -> str | None:
 
 
 def _parts(name: str, options: Options) -> Sequence[Part]:
+    """What one name stands for: a corpus, files or a hub data set."""
     corpus, _, split = name.partition(":")
     if name in EMBEDDED_CORPORA and Path(name).exists():
         raise CompanionError(
@@ -177,7 +186,8 @@ def _parts(name: str, options: Options) -> Sequence[Part]:
         return [PythonDocs()]
 
     path = Path(name).expanduser()
-    if not path.exists() and (prefix := prefix_of(path)):
+    prefix = None if path.exists() else prefix_of(path)
+    if prefix:
         return [MegatronPair(prefix)]
     ours, hidden = list[Path](), list[Path]()
     matches = [path] if path.exists() else _matches(path, ours)
@@ -197,8 +207,7 @@ def _parts(name: str, options: Options) -> Sequence[Part]:
         raise CompanionError(f"The folder {name} holds no files.")
     if path.exists():
         raise CompanionError(f"{name} is a pipe or a device. Save its text to a file first.")
-    suffixes = {".txt", ".md", *JSON_SUFFIXES, *OTHER_SUFFIXES}
-    if is_hub_name(corpus) and name.count(":") <= 2 and path.suffix.lower() not in suffixes:
+    if is_hub_name(corpus) and name.count(":") <= 2 and path.suffix.lower() not in FILE_SUFFIXES:
         return [HubDataset(name, options)]
     if path.name == SEQ_MONKEY:
         raise CompanionError(
@@ -213,10 +222,11 @@ def _parts(name: str, options: Options) -> Sequence[Part]:
 
 
 def _local_parts(files: list[Path], options: Options) -> Sequence[Part]:
-    """What lies beside Megatron's files is their tokenizer, and not more data."""
+    """A part for each file, or only Megatron's pairs: what lies beside them is their tokenizer."""
     prefixes = [prefix_of(file) for file in files if file.suffix in (".bin", ".idx")]
     pairs = [MegatronPair(prefix) for prefix in dict.fromkeys(prefixes) if prefix]
-    if pairs and (others := len(files) - sum(map(bool, prefixes))):
+    others = len(files) - sum(map(bool, prefixes))
+    if pairs and others:
         note(f"Reading Megatron's .bin and .idx, and not the {others} other files beside them.")
     return pairs or [LocalFile(file, options) for file in files]
 
@@ -241,7 +251,8 @@ def _files(path: Path, ours: list[Path], hidden: list[Path]) -> list[Path]:
     if _is_ours(path):
         ours.append(path)
         return []
-    if (saved := saved_files(path)) is not None:
+    saved = _saved_files(path)
+    if saved is not None:
         return saved
     files = []
     for child in sorted(path.iterdir()):
@@ -252,6 +263,21 @@ def _files(path: Path, ours: list[Path], hidden: list[Path]) -> list[Path]:
         else:
             files += _files(child, ours, hidden)
     return files
+
+
+def _saved_files(folder: Path) -> list[Path] | None:
+    """The data in a folder that `datasets` has saved. Of several splits, only `train` is read."""
+    if (folder / "dataset_dict.json").is_file():
+        splits = read_json(folder / "dataset_dict.json").get("splits") or []
+        if "train" not in splits and len(splits) != 1:
+            raise CompanionError(
+                f"{folder} has the splits {shown(', '.join(splits), 200)}, and none is `train`. "
+                "Name the folder of one of them."
+            )
+        folder /= "train" if "train" in splits else splits[0]
+    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+        return sorted(folder.glob("data-*.arrow")) or sorted(folder.glob("dataset.arrow"))
+    return None
 
 
 def _is_ours(folder: Path) -> bool:

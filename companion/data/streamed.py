@@ -1,6 +1,6 @@
-"""Stream a data set from the hub.
+"""The parts of a source that are not files: a data set on the hub, and the two embedded corpora.
 
-The two corpora that need no network.
+Like a file, each has a `size`, a `fingerprint()` and `records()`.
 """
 
 import json
@@ -16,6 +16,8 @@ from companion.data.parsing import Check, Options, Tally, parse_rows
 from companion.data.records import BadRecord, Conversation, Preference, Record, Row, Text, as_text
 from companion.errors import CompanionError, did_you_mean, first_line, require
 from companion.hub import hub_client
+
+STORY_COUNTS = {"train": 20_000, "val": 500, "test": 500}
 
 
 class HubDataset:
@@ -49,11 +51,12 @@ class HubDataset:
                     self._waiting.append(Row(place, BadRecord(value) if is_bad else value))
             since = " since packing went on" if bookmark else ""
             rows = (Row(f"row {n}{since}", row) for n, row in enumerate(self._stream, 1))
-            reading = (self.options, self.tally, chat, check, self._waiting)
-            yield from parse_rows(rows, self.name, *reading)
+            yield from parse_rows(
+                rows, self.name, self.options, self.tally, chat, check, self._waiting
+            )
 
     def pin(self) -> None:
-        """A data set can change at any moment, so settle on the commit that is newest now."""
+        """Settle on the commit that is newest now, since a data set can change at any moment."""
         with self._explained(""):
             self.revision = self.revision or hub_client().dataset_info(self.name).sha
 
@@ -92,9 +95,6 @@ class HubDataset:
         waiting = [(place, isinstance(row, BadRecord), row) for place, row in self._waiting]
         as_json = json.loads(json.dumps(waiting, default=str))
         return {"stream": self._stream.state_dict(), "waiting": as_json}
-
-
-STORY_COUNTS = {"train": 20_000, "val": 500, "test": 500}
 
 
 class Stories:

@@ -1,8 +1,4 @@
-"""From one row of a benchmark to a task: ARC, HellaSwag, MMLU, GSM8K, SQuAD and their like.
-
-Which choice is the right one? An answer such as 2 can be read in three ways, so the whole file
-decides: it may be an index from 0, an index from 1, or the text of a choice.
-"""
+"""From one row of a benchmark to a task: ARC, HellaSwag, MMLU, GSM8K, SQuAD and their like."""
 
 import ast
 import json
@@ -12,14 +8,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from string import ascii_lowercase, ascii_uppercase
-from typing import Any, NamedTuple
+from typing import Any
 
 from companion.console import note
 from companion.data.layouts import NoLayout, read_row
-from companion.data.records import BadRecord, Row, Text, as_conversation, shown, text_of
+from companion.data.records import BadRecord, Row, Text, as_conversation, listed, shown, text_of
 from companion.errors import CompanionError
 
-# The keys for each part. All that ask are shown. Of the others, a row's first is used.
+# The keys for each part. Every instruction, query, question and passage that a row has is shown to
+# the model. Of the other parts, the first key that the row has is used.
 INSTRUCTION = ("instruction",)
 QUERY = ("query", "prompt")  # shown to the model as it is
 QUESTION = ("question", "question_stem", "problem")  # shown after "Question: "
@@ -30,12 +27,15 @@ ANSWERS = ("answers", "answer", "reference", "references", "target", "solution")
 HELLASWAG = ("activity_label", "ctx", "ctx_a", "ctx_b")
 TURNS = ("messages", "conversations", "conversation", "history")
 ABOUT = ("id", "ind", "subject", "title", "version", "source_id", "split", "split_type")
+INDEX_KEYS = ("gold", "label", "answer_index")  # these often count from 0, even beside choice1
 LABEL = "Question: "
 QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
 
 @dataclass(frozen=True)
 class Task:
+    """A test question, with choices to pick from or answers to write."""
+
     question: str
     passage: str = ""
     label: str = ""  # what stands before the question in a prompt of plain text
@@ -47,23 +47,13 @@ class Task:
     id: str | None = None
 
     def query(self, labelled: bool = True) -> str:
-        return "\n".join(filter(None, [self.passage, self.label * labelled + self.question]))
+        question = self.label + self.question if labelled else self.question
+        return "\n".join(filter(None, [self.passage, question]))
 
 
 def first_key(row: dict[str, Any], keys: tuple[str, ...]) -> str | None:
+    """The first of the keys that has a value."""
     return next((key for key in keys if row.get(key) not in (None, "")), None)
-
-
-def choice_task(row: dict[str, Any]) -> tuple[Task, list[str]]:
-    """A task that lacks its `gold`, and the labels of its choices."""
-    choices, labels = _choices(row)
-    if "endings" in row and (ctx := first_key(row, ("ctx_a", "ctx"))):
-        row = row | {"query": _hellaswag_query(row, ctx)}
-        choices = [_without_wikihow_marks(choice) for choice in choices]
-    task = replace(_asked(row), choices=tuple(choices))
-    if len(choices) < 2 or not all(choice.strip() for choice in choices):
-        raise BadRecord("a question needs two or more choices, and none may be empty.")
-    return task, labels
 
 
 def has_choices(row: dict[str, Any]) -> bool:
@@ -77,7 +67,7 @@ def has_choices(row: dict[str, Any]) -> bool:
 def unshown(row: dict[str, Any], task: Task) -> list[str]:
     """The keys whose text is nowhere in the task, and so could be a lost part of its question."""
     known = {*QUERY, *QUESTION, *CHOICES, *GOLD, *ANSWERS, *ABOUT, "plausible_answers"}
-    known.update(HELLASWAG * ("endings" in row) + TURNS * (not task.choices))
+    known.update(HELLASWAG if "endings" in row else (), () if task.choices else TURNS)
     earlier = [turn["content"] for turn in task.earlier]
     seen = "\n".join([task.query(), *earlier, *task.choices, *task.answers])
     texts = {key: value for key, value in row.items() if isinstance(value, str | list | dict)}
@@ -85,6 +75,7 @@ def unshown(row: dict[str, Any], task: Task) -> list[str]:
 
 
 def answer_task(row: dict[str, Any]) -> Task:
+    """The row as a question whose answer is to be written."""
     key = first_key(row, ANSWERS)
     is_chat = first_key(row, (*INSTRUCTION, "system", "history", "messages"))
     if is_chat or not key or not first_key(row, QUERY + QUESTION + PASSAGE):
@@ -103,6 +94,8 @@ def answer_task(row: dict[str, Any]) -> Task:
 
 
 def _asked(row: dict[str, Any]) -> Task:
+    """A task with the row's question and passage, and no answer yet."""
+
     def texts(keys: tuple[str, ...]) -> dict[str, str]:
         found = {key: text_of(row[key], key) for key in keys if row.get(key) not in (None, "")}
         return {key: text for key, text in found.items() if text.strip()}
@@ -117,7 +110,8 @@ def _asked(row: dict[str, Any]) -> Task:
         parts, passages = ["\n\n".join(parts + passages)], []
     elif not parts and passages:
         parts = [passages.pop()]
-    if not (question := "\n".join(parts)).strip():
+    question = "\n".join(parts)
+    if not question.strip():
         raise BadRecord(f'there is no "query" or "question". {_has(row)}')
     label = LABEL if asking and set(asking) <= set(QUESTION) else ""
     subject = text_of(str(row.get("subject") or ""), "subject")
@@ -125,7 +119,7 @@ def _asked(row: dict[str, Any]) -> Task:
 
 
 def _last_exchange(row: dict[str, Any]) -> Task:
-    """Any layout that fine-tuning reads. The last answer is the one to match."""
+    """A task from any layout that fine-tuning reads. The last answer is the one to match."""
     try:
         record = read_row(row, True)[0]
     except NoLayout:
@@ -152,10 +146,10 @@ def _choices(row: dict[str, Any]) -> tuple[list[str], list[str]]:
         if not isinstance(value, list):
             raise BadRecord(f'"{key}" must be a list such as ["yes", "no"], not {shown(value)}.')
     else:  # a column for each
-        pattern = r"(?:option|choice)_?([a-z]|\d\d?)|([a-z])"
-        columns = {m[1] or m[2]: v for k, v in row.items() if (m := re.fullmatch(pattern, k))}
+        names = (re.fullmatch(r"(?:option|choice)_?([a-z]|\d\d?)|([a-z])", key) for key in row)
+        columns = {name[1] or name[2]: row[name[0]] for name in names if name}
         series: list[Iterable[str]] = [ascii_lowercase, map(str, count(0)), map(str, count(1))]
-        labels = max((list(takewhile(columns.__contains__, names)) for names in series), key=len)
+        labels = max((list(takewhile(columns.__contains__, some)) for some in series), key=len)
         key, value = "choices", [columns[label] for label in labels]
         while value and value[-1] in (None, ""):
             del value[-1], labels[-1]
@@ -175,13 +169,14 @@ def _cell(text: str) -> Any:
             return value
     if text.lstrip()[:1] in ("[", "{"):
         pattern = rf"""({QUOTED})(\s+(?=['"]))?|array\(|(?:,\s*dtype=[^)]*)?\)"""
-        python = re.sub(pattern, lambda m: (m[1] or "") + "," * bool(m[2]), text.strip())
+        python = re.sub(pattern, lambda m: f"{m[1]}," if m[2] else m[1] or "", text.strip())
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             return ast.literal_eval(python)
     return text
 
 
-def _hellaswag_query(row: dict[str, Any], key: str) -> str:
+def _hellaswag_query(row: dict[str, Any]) -> str:
+    key = first_key(row, ("ctx_a",)) or "ctx"
     query = text_of(row[key], key)
     if key == "ctx_a":
         query += " " + text_of(row.get("ctx_b") or "", "ctx_b").capitalize()
@@ -191,112 +186,120 @@ def _hellaswag_query(row: dict[str, Any], key: str) -> str:
 
 
 def _without_wikihow_marks(text: str) -> str:
-    """Such as [title] and [step]. The spaces that are left are those that lm-eval leaves."""
+    """The text without marks such as [title] and [step], spaced as lm-eval spaces it."""
     return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
 
 
 def _id(row: dict[str, Any]) -> str | None:
-    return text_of(str(row[key]), key) if (key := first_key(row, ("id", "ind"))) else None
+    key = first_key(row, ("id", "ind"))
+    return text_of(str(row[key]), key) if key else None
 
 
 def _has(row: dict[str, Any]) -> str:
-    keys = ", ".join(shown(key) for key in list(row)[:30] if row[key] not in (None, ""))
+    keys = listed(key for key in row if row[key] not in (None, ""))
     return f"It has {keys or 'no values'}. Name other keys as in --columns question=q,answer=a."
 
 
-INDEX_KEYS = ("gold", "label", "answer_index")  # these often count from 0, even beside choice1
-
-
-class Reading(NamedTuple):
-    """What one row's answer could mean."""
-
-    place: str
-    task: Task
-    key: str
-    answer: str
-    labelled: int | None  # the choice that has it as its letter or label
-    spelled: int | None  # the choice that has it as its text
-    number: int | None  # if it may be an index
-    first: int  # the number of the first choice, going by this row alone
-
-    def pointed(self, first: int) -> int | None:
-        if self.number is None:
-            return self.labelled
-        return self.number - first if 0 <= self.number - first < len(self.task.choices) else None
-
-
-def mark_of(answer: str) -> str:
+def bare_answer(answer: str) -> str:
     """`(b)` as B, and `2.0` as 2."""
     return re.sub(r"^\(|(\.0*|\))$", "", answer.strip()).upper()
 
 
-def choice_tasks(file: str, rows: list[Row]) -> list[Row]:
-    """For each row, its task or what is wrong with it."""
-    tasks, read = list(rows), dict[int, Reading]()
-    for i, (place, row) in enumerate(rows):
-        try:
-            if not isinstance(row, BadRecord):
-                read[i] = _reading(place, row)
-        except BadRecord as error:
-            tasks[i] = Row(place, error)
+class _Answer:
+    """A row with choices, and each thing that its answer could mean."""
 
-    readings = list(read.values())
-    spelled = sum(r.spelled is not None for r in readings)
-    usual = sum(r.pointed(r.first) is not None for r in readings)
-    shifted = sum(r.pointed(1 - r.first) is not None for r in readings)
-    is_spelled = spelled > usual and spelled >= shifted
-    firsts = [] if is_spelled else [_first_number(file, readings, first) for first in (0, 1)]
-    for i, r in read.items():
-        if (gold := r.spelled if is_spelled else r.pointed(firsts[r.first])) is not None:
-            tasks[i] = Row(r.place, replace(r.task, gold=gold))
-            continue
-        cure = "Spell it out, as most rows do."
-        if not is_spelled:
-            cure = f"Give its letter, or its index counted from {firsts[r.first]}."
-        cause = f"the answer {shown(r.answer)} names none of the {len(r.task.choices)} choices."
-        tasks[i] = Row(r.place, BadRecord(f"{cause} {cure}"))
-    return tasks
+    def __init__(self, row: dict[str, Any]) -> None:
+        choices, labels = _choices(row)
+        if "endings" in row and first_key(row, ("ctx_a", "ctx")):
+            row = row | {"query": _hellaswag_query(row)}
+            choices = [_without_wikihow_marks(choice) for choice in choices]
+        self.task = replace(_asked(row), choices=tuple(choices))
+        if len(choices) < 2 or not all(choice.strip() for choice in choices):
+            raise BadRecord("a question needs two or more choices, and none may be empty.")
+        self.key = first_key(row, GOLD) or ""
+        if not self.key:
+            raise BadRecord(
+                'no right choice is given, as "gold" or "answer". A test split often hides its '
+                "answers: use the validation split."
+            )
+        self.text = text_of(row[self.key], self.key).strip()
+        bare = bare_answer(self.text)
 
+        # It may be the text of a choice, its label, or its index.
+        self.by_text = next((i for i, c in enumerate(choices) if c.strip() == self.text), None)
+        if bare.isdigit() and self.key not in ("answer", "correct_answer"):
+            self.by_text = None
+        self.by_label = labels.index(bare) if bare in labels else None
+        self.first = int(labels[0] == "1")  # the first choice's index, going by this row alone
+        labels_count_up = labels == [str(self.first + i) for i in range(len(labels))]
+        is_index = re.fullmatch(r"[0-9]{1,9}", bare) and (labels_count_up or bare not in labels)
+        self.index = int(bare) if is_index else None
 
-def _reading(place: str, row: dict[str, Any]) -> Reading:
-    task, labels = choice_task(row)
-    if not (key := first_key(row, GOLD)):
-        raise BadRecord(
-            'no right choice is given, as "gold" or "answer". A test split often hides its '
-            "answers: use the validation split."
-        )
-    answer = text_of(row[key], key).strip()
-    mark, first = mark_of(answer), int(labels[0] == "1")
-    labelled = labels.index(mark) if mark in labels else None
-    is_counted = labels == [str(first + i) for i in range(len(labels))]
-    is_number = re.fullmatch(r"[0-9]{1,9}", mark) and (is_counted or labelled is None)
-    spelled = next((i for i, choice in enumerate(task.choices) if choice.strip() == answer), None)
-    if mark.isdigit() and key not in ("answer", "correct_answer"):
-        spelled = None
-    number = int(mark) if is_number else None
-    return Reading(place, task, key, answer, labelled, spelled, number, first)
+    def by_position(self, first: int) -> int | None:
+        """The choice that it names by label, or by an index that counts from `first`."""
+        if self.index is None:
+            return self.by_label
+        return self.index - first if 0 <= self.index - first < len(self.task.choices) else None
 
 
-def _first_number(file: str, readings: list[Reading], usual: int) -> int:
-    """Only a file that counts from 0 has a 0, and only one that counts from 1 has a 4 of 4.
+class AnswerKey:
+    """How one file names its right choices.
 
-    A doubt is no bad record that could be skipped: it would shift the answer of every other row.
+    An answer such as 2 may be an index from 0, an index from 1, or the text of a choice. One row
+    cannot show which, so all the `rows` decide.
     """
-    numbered = [r for r in readings if r.first == usual and r.number is not None]
-    zero = next((r for r in numbered if r.number == 0), None)
-    last = next((r for r in numbered if r.number == len(r.task.choices)), None)
+
+    def __init__(self, file: str, rows: Iterable[Row]) -> None:
+        found = []
+        for place, row in rows:
+            if isinstance(row, dict):
+                with suppress(BadRecord):  # `task` reports it
+                    found.append((place, _Answer(row)))
+        by_text = sum(a.by_text is not None for _, a in found)
+        as_usual = sum(a.by_position(a.first) is not None for _, a in found)
+        shifted = sum(a.by_position(1 - a.first) is not None for _, a in found)
+        self.is_text = by_text > as_usual and by_text >= shifted
+        self.firsts = [] if self.is_text else [_first_index(file, found, i) for i in (0, 1)]
+
+    def task(self, row: dict[str, Any]) -> Task:
+        """The row as a question with choices, of which `gold` is the right one."""
+        answer = _Answer(row)
+        if self.is_text:
+            gold, cure = answer.by_text, "Spell it out, as most rows do."
+        else:
+            first = self.firsts[answer.first]
+            gold = answer.by_position(first)
+            cure = f"Give its letter, or its index counted from {first}."
+        if gold is None:
+            choices = f"{len(answer.task.choices)} choices"
+            raise BadRecord(f"the answer {shown(answer.text)} names none of the {choices}. {cure}")
+        return replace(answer.task, gold=gold)
+
+
+def _first_index(file: str, answers: list[tuple[str, _Answer]], usual: int) -> int:
+    """Whether the rows that would usually count from `usual` count from 0 or from 1.
+
+    Only a file that counts from 0 has a 0, and only one that counts from 1 has a 4 of 4. A doubt
+    cannot be skipped like a bad record, since it would shift the answer of every other row.
+    """
+    indexed = [(place, a) for place, a in answers if a.first == usual and a.index is not None]
+    zero = next((place for place, a in indexed if a.index == 0), None)
+    lasts = ((place, a.index) for place, a in indexed if a.index == len(a.task.choices))
+    last, count = next(lasts, (None, 0))
     if zero and last:
         raise CompanionError(
-            f"{file} counts its choices both from 0 ({zero.place} has the answer 0) and from 1 "
-            f"({last.place} has {last.number} of {last.number}). Count one way, or give letters."
+            f"{file} counts its choices both from 0 ({zero} has the answer 0) and from 1 "
+            f"({last} has {count} of {count}). Count one way, or give letters."
         )
-    if shows := zero or last:
-        if (first := int(shows is last)) != usual:
-            note(f"{file} counts its choices from {first}: {shows.place} has {shows.number}.")
+    if zero or last:
+        first = 1 if last else 0
+        if first != usual:
+            note(f"{file} counts its choices from {first}: {zero or last} has {count}.")
         return first
-    if usual and (vague := next((r for r in numbered if r.key in INDEX_KEYS), None)):
-        raise CompanionError(
-            f'{file}, {vague.place}: "{vague.key}" could count from 0, or from 1 as the choices '
-            "do, and no row shows which. Give the answers as letters."
-        )
+    for place, answer in indexed:
+        if usual == 1 and answer.key in INDEX_KEYS:
+            raise CompanionError(
+                f'{file}, {place}: "{answer.key}" could count from 0, or from 1 as the choices '
+                "do, and no row shows which. Give the answers as letters."
+            )
     return usual

@@ -1,11 +1,18 @@
-"""The many ways to write a conversation, as one: a list of turns, as in `messages.py`."""
+"""Read the many ways to write a conversation, into the turns of `tokenizer/messages.py`."""
 
 import json
 import re
 from contextlib import suppress
 from typing import Any
 
-from companion.data.records import BadRecord, Conversation, plain_key, shown, text_of
+from companion.data.records import (
+    BadRecord,
+    Conversation,
+    plain_key,
+    shown,
+    text_of,
+    with_plain_keys,
+)
 from companion.tokenizer.messages import ROLES, Message
 
 ROLE_NAMES = {
@@ -26,21 +33,27 @@ def turn(role: str, content: str) -> Message:
 
 
 def is_turn(value: Any) -> bool:
-    fields = _fields(value)
-    return plain_key(str(_first(fields, ROLE_KEYS))) in ROLE_OF and any(
-        key in fields for key in (*CONTENT_KEYS, "tool_calls")
-    )
+    fields = with_plain_keys(value)
+    has_role = plain_key(str(_first(fields, ROLE_KEYS))) in ROLE_OF
+    return has_role and any(key in fields for key in (*CONTENT_KEYS, "tool_calls"))
+
+
+def holds_turns(value: Any) -> bool:
+    value = from_cell(value)
+    return isinstance(value, list) and bool(value) and is_turn(value[0])
 
 
 def read_turns(value: Any, name: str) -> Conversation:
+    """The conversation in the key `name`, which holds a list of turns or a transcript."""
     if isinstance(value, str) and is_transcript(value):
         return read_transcript(text_of(value, name))
-    if not isinstance(value := from_cell(value), list) or not value:
+    value = from_cell(value)
+    if not isinstance(value, list) or not value:
         raise BadRecord(f'"{shown(name)}" must be a list of one or more turns.')
     turns = []
     for number, item in enumerate(value, 1):
         try:
-            turns.append(_turn(_fields(item)))
+            turns.append(_read_turn(with_plain_keys(item)))
         except BadRecord as error:
             raise BadRecord(f"in turn {number}, {error}") from None
     return turns
@@ -65,7 +78,8 @@ def with_system(turns: Conversation, system: str, tools: Any) -> Conversation:
         turns = [{**turns[0], "content": "\n\n".join(both)}, *turns[1:]]
     elif system:
         turns = [turn("system", system), *turns]
-    if turns and (tools := from_cell(tools)):
+    tools = from_cell(tools)
+    if turns and tools:
         listed = [from_cell(tool) for tool in (tools if isinstance(tools, list) else [tools])]
         if not all(isinstance(tool, dict) for tool in listed):  # they are described in words
             return with_system(turns, f"<tools>{_as_json(tools)}</tools>", None)
@@ -74,98 +88,97 @@ def with_system(turns: Conversation, system: str, tools: Any) -> Conversation:
 
 
 def is_false(value: Any) -> bool:
-    """As JSON has it, or as a table does."""
+    """Whether it is JSON's false, or a table's FALSE."""
     return str(value).strip().lower() == "false"
 
 
 def from_cell(value: Any) -> Any:
-    """A table has to hold a list or an object as JSON inside a cell."""
+    """The list or object that a string holds as JSON. Any other value comes back as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
     return value
 
 
-def _fields(value: Any) -> dict[str, Any]:
-    return {plain_key(k): v for k, v in value.items()} if isinstance(value, dict) else {}
-
-
 def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
     return next((fields[key] for key in keys if fields.get(key) is not None), None)
 
 
-def _turn(fields: dict[str, Any]) -> Message:
+def _read_turn(fields: dict[str, Any]) -> Message:
     speaker, content = _first(fields, ROLE_KEYS), _first(fields, CONTENT_KEYS)
-    if not (role := ROLE_OF.get(plain_key(str(speaker)))):
+    role = ROLE_OF.get(plain_key(str(speaker)))
+    if not role:
         raise BadRecord(f'"role" must be one of {", ".join(ROLES)}, not {shown(speaker)}.')
     calls = from_cell(fields.get("tool_calls") or fields.get("function_call") or [])
     calls = [*calls] if isinstance(calls, list) else [calls]
     if speaker == "function_call":
         content, calls = None, [from_cell(content)]
-    reasoning = _first(fields, REASONING_KEYS) or ""
-    if role == "assistant" and isinstance(content, list):  # these can be among its parts
-        calls += [part for part in content if _fields(part).get("type") == "tool_use"]
-        thoughts = [part for part in content if _fields(part).get("type") in REASONING_KEYS]
-        content = [part for part in content if part not in calls and part not in thoughts]
-        reasoning = reasoning or [
-            _first(_fields(p), (*REASONING_KEYS, *TEXT_KEYS)) for p in thoughts
-        ]
+    reasoning = _first(fields, REASONING_KEYS)
+    if role == "assistant" and isinstance(content, list):  # its parts may be calls or reasoning
+        parts, content, thoughts = content, [], []
+        for part in parts:
+            inside = with_plain_keys(part)
+            if inside.get("type") == "tool_use":
+                calls.append(part)
+            elif inside.get("type") in REASONING_KEYS:
+                thoughts.append(_first(inside, REASONING_KEYS + TEXT_KEYS))
+            else:
+                content.append(part)
+        reasoning = reasoning or thoughts
 
-    text = "" if content is None and (calls or reasoning) else _content(content, role)
-    message = {"role": role, "content": text} | _names(fields, role)
+    text = "" if content is None and (calls or reasoning) else _text(content, role)
+    message: dict[str, Any] = {"role": role, "content": text}
+    for key in ("name", "tool_call_id"):  # a template may match a tool's reply to its call by these
+        if role == "tool" and fields.get(key):
+            message[key] = text_of(fields[key], key)
     if reasoning:
-        message["reasoning_content"] = _content(reasoning, role)
+        message["reasoning_content"] = _text(reasoning, role)
     if calls:
-        message["tool_calls"] = list(map(_call, calls))
+        message["tool_calls"] = list(map(_read_call, calls))
     marks = [fields.get(key) for key in TRAIN_KEYS]
     if role == "assistant" and any(is_false(mark) or mark in (0, "0") for mark in marks):
-        return message | {"train": False}
+        message["train"] = False
     return message
 
 
-def _names(fields: dict[str, Any], role: str) -> dict[str, Any]:
-    """A template may need these to match a tool's reply with its call."""
-    keys = ("name", "tool_call_id") if role == "tool" else ()
-    return {key: text_of(fields[key], key) for key in keys if fields.get(key)}
-
-
-def _content(content: Any, role: str) -> str:
-    parts = isinstance(content, list) and all(
-        isinstance(part, str) or {"type", "text"} & set(_fields(part)) for part in content
-    )
-    if role == "tool" and isinstance(content, dict | list) and not parts:
+def _text(content: Any, role: str) -> str:
+    """A turn's content as one string. It may be a list of parts or, from a tool, any JSON."""
+    if isinstance(content, list) and all(map(_is_part, content)):
+        text = ""
+        for piece in map(_text_of_part, content):
+            would_touch = text[-1:].strip() and piece[:1].strip()
+            text += f"\n{piece}" if would_touch else piece
+        return text
+    if role == "tool" and isinstance(content, dict | list):
         return _as_json(content)
-    if not parts:
-        return text_of(content, "content")
-    text = ""
-    for piece in map(_part, content):
-        text += "\n" * bool(text[-1:].strip() and piece[:1].strip()) + piece
-    return text
+    return text_of(content, "content")
 
 
-def _part(part: Any) -> str:
-    fields = _fields(part)
+def _is_part(value: Any) -> bool:
+    return isinstance(value, str) or not {"type", "text"}.isdisjoint(with_plain_keys(value))
+
+
+def _text_of_part(part: Any) -> str:
+    fields = {"text": part} if isinstance(part, str) else with_plain_keys(part)
     kind = str(fields.get("type") or "text")
     if kind == "tool_result":
-        return _content(fields.get("content"), "tool")
-    if isinstance(part, str):
-        return text_of(part, "text")
+        return _text(fields.get("content"), "tool")
     text = _first(fields, TEXT_KEYS if kind.endswith("text") else ("text",))
     if text is None:
         raise BadRecord(f"the content has a part of type {shown(kind)}, and not text.")
     return text_of(text, "text")
 
 
-def _call(call: Any) -> dict[str, Any]:
-    fields = _fields(_fields(call).get("function") or call)
+def _read_call(call: Any) -> dict[str, Any]:
+    """A tool call in OpenAI's form, but with its arguments as an object."""
+    outer = with_plain_keys(call)
+    fields = with_plain_keys(outer.get("function") or call)
     if not fields.get("name"):
         raise BadRecord(f'a tool call needs a "name", and this is {shown(call)}.')
+    name = text_of(fields["name"], "name")
     arguments = from_cell(_first(fields, ("arguments", "input", "parameters")) or {})
-    function = {
-        "name": text_of(fields["name"], "name"),
-        "arguments": json.loads(_as_json(arguments)),
-    }
-    known_as = {"id": text_of(_fields(call)["id"], "id")} if _fields(call).get("id") else {}
+    function = {"name": name, "arguments": json.loads(_as_json(arguments))}
+    known_as = {"id": text_of(outer["id"], "id")} if outer.get("id") else {}
     return {"type": "function", **known_as, "function": function}
 
 

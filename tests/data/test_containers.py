@@ -16,7 +16,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from companion.data import containers, json_rows
-from companion.data import containers as decoding
 from companion.data.records import canonical
 from companion.data.sources import Reader, Source
 from companion.errors import CompanionError
@@ -90,7 +89,9 @@ PACKERS = {
 def test_every_format_however_it_is_saved_packed_or_named(read, name):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"):
         for newline in ("\n", "\r\n", "\r"):
-            assert read(name, FORMS[name].replace("\n", newline).encode(encoding)) == EXPECTED
+            data = FORMS[name].replace("\n", newline).encode(encoding)
+            named = "cp1252" if encoding == "cp1252" else None  # French could be Windows-1250
+            assert read(name, data, encoding=named) == EXPECTED
     for suffix, packer in PACKERS.items():
         assert read(f"{name}.{suffix}", packer(FORMS[name].encode())) == EXPECTED
         assert read("misnamed.txt", packer(FORMS[name].encode())) == EXPECTED
@@ -131,7 +132,7 @@ def test_any_text_survives_wherever_blocks_end(tmp_path_factory, pairs, indent, 
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(containers, "BLOCK", block + 7)
-        patch.setattr(decoding, "CHARACTERS_AT_ONCE", block)
+        patch.setattr(containers, "CHARACTERS_AT_ONCE", block)
         for name, text in forms.items():
             (folder / name).write_bytes(text.encode())
             assert records(folder / name) == [{"messages": exchange(*pair)} for pair in pairs]
@@ -139,7 +140,13 @@ def test_any_text_survives_wherever_blocks_end(tmp_path_factory, pairs, indent, 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [(CHINESE, "gb18030"), ("你好，世界", "gb18030"), ("It’s “fine” – Größe, 5 €", "cp1252")],
+    [
+        (CHINESE, "gb18030"),
+        ("It’s “fine” – Größe, 5 €", "cp1252"),
+        ("Привет, как дела? Сегодня хорошая погода.", "cp1251"),
+        ("Zażółć gęślą jaźń. Dzień dobry, jak się masz? Łódź jest pięknym miastem.", "cp1250"),
+    ],
+    ids=lambda value: value[:7],
 )
 def test_an_encoding_is_found_even_after_a_long_run_of_ascii(read, text, encoding):
     for start in ("", "plain words\n" * 50_000):
@@ -150,14 +157,54 @@ def test_an_encoding_is_found_even_after_a_long_run_of_ascii(read, text, encodin
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("Привет, как дела? Сегодня хорошая погода.", "cp1251"),
+        ("Où est le café? Là, près de l’église.", "cp1252"),
+        ("Az idő szép, és a fű zöld.", "cp1250"),
+        ("Bugün hava çok güzel, değil mi?", "cp1254"),
+        ("你好，世界", "gb18030"),
         ("今日は天気がいいですね。", "cp932"),
     ],
+    ids=lambda value: value[:7],
 )
-def test_another_encoding_is_asked_for_and_not_guessed(read, text, encoding):
-    with pytest.raises(CompanionError, match=f"may be.*{encoding}.*--encoding"):
-        read("a.txt", text.encode(encoding))
+def test_an_unclear_encoding_is_asked_for_and_not_guessed(read, text, encoding):
+    with pytest.raises(CompanionError, match=f"line 1.*may be.*{encoding}.*--encoding"):
+        read("a.txt", text.encode(encoding), skip_bad=True)
     assert read("a.txt", text.encode(encoding), encoding=encoding) == [{"text": text}]
+
+
+def test_a_spreadsheet_with_one_accent_needs_no_option(read):
+    """The lesson on batches reads this file."""
+    question = "What is the café's door code?"
+    data = f"Question;Answer\r\n{question};007\r\n".encode("cp1252")
+    assert read("a.csv", data) == [{"messages": exchange(question, "007")}]
+
+
+def test_utf8_with_a_damaged_record_is_never_read_as_another_encoding(read):
+    good = '{"text": "It’s a fine day, and Mia’s kite is up."}\n'.encode()
+    data = good * 9 + b'{"text": "caf\xe9"}\n'
+    with pytest.raises(CompanionError, match=r"line 10.*utf-8, with a few damaged bytes"):
+        read("a.jsonl", data)
+    assert read("a.jsonl", data, encoding="utf-8", skip_bad=True) == [json.loads(good)] * 9
+
+
+def test_bytes_past_the_sample_that_are_not_utf8_are_named(read, monkeypatch):
+    monkeypatch.setattr(containers, "BLOCK", 64)
+    with pytest.raises(CompanionError, match=r"line 101: this is not UTF-8.*--encoding"):
+        read("a.txt", ("plain words\n" * 100 + CHINESE).encode("gb18030"))
+
+
+@given(text=st.text(st.characters(min_codepoint=33, exclude_categories=["Cs"])))
+def test_any_utf8_is_read_as_utf8(tmp_path_factory, text):
+    path, text = tmp_path_factory.mktemp("utf8") / "a.txt", f"Here is a text: {text * 9}"
+    path.write_bytes(text.encode())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(containers, "BLOCK", 11)  # so the sample ends inside a character
+        assert records(path, documents="none") == [{"text": text}]
+
+
+def test_a_file_in_an_unclear_encoding_still_has_its_fingerprint(tmp_path):
+    """So a run whose data is already packed needs no option."""
+    (path := tmp_path / "a.csv").write_bytes(table().encode("cp1252"))
+    assert Source([str(path)]).fingerprint == digest([f"{file_digest(path)} table"])
 
 
 def test_utf16_with_no_mark_can_be_named(read):

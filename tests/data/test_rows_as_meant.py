@@ -112,6 +112,13 @@ def test_passages_and_choices_are_in_the_prompt(tmp_path, row, prompt, answer):
     ]
 
 
+def test_a_file_of_mmlu_needs_no_header(tmp_path):
+    path = table(tmp_path / "a.csv", ["Who hums?", "Ant", "Bee", "Cat", "Dog", "B"])
+    assert read(path) == [
+        {"messages": exchange("Who hums?\nA. Ant\nB. Bee\nC. Cat\nD. Dog", "Bee")}
+    ]
+
+
 def test_a_long_file_counts_its_choices_in_one_way(tmp_path):
     rows = [{"question": f"{i}?", "choices": ["one", "two"], "answer": 1} for i in range(1200)]
     rows[5]["answer"] = 2  # the only sign that this file counts from 1
