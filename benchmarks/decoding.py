@@ -71,15 +71,17 @@ def profile(model: Llama, prompt: list[int]) -> str:
     decoder, token = Decoder(model, [prompt], model.config.vocab_size), torch.tensor(prompt[-1:])
     decoder.append(token)
 
-    @torch.inference_mode()
+    layers = [layer for layer in model.modules() if hasattr(layer, "out_features")]
+    inputs = [torch.ones(1, 1, layer.in_features) for layer in layers]
+
+    @torch.no_grad()
     def products() -> None:
-        for layer in decoder.step.layers:
-            layer.qkv(), layer.out(), layer.gate_up(), layer.down()
-        decoder.step.head()
+        for layer, x in zip(layers, inputs, strict=True):
+            layer(x)
 
     times = [(seconds(partial(decoder.append, token)), seconds(products)) for _ in range(PROFILED)]
     whole, part = map(statistics.median, zip(*times, strict=True))
-    size = sum(m.weight.nbytes for m in model.modules() if hasattr(m, "out_features"))
+    size = sum(layer.weight.nbytes for layer in layers)
     return (
         f"{whole * 1e3:.1f} ms a token, of which {part * 1e3:.1f} ms reads {size / 1e6:.0f} MB "
         f"of matrices ({size / part / 1e9:.0f} GB/s)"

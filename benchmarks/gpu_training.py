@@ -31,7 +31,7 @@ from companion.recipe import Recipe
 from companion.recipe.reading import recipe_as_yaml
 from companion.run import RunFolder
 from companion.train.starting_model import model_config
-from companion.train.tuned.compiling import compiles
+from companion.train.tuned import compiles
 from companion.workflows.bench import device_name, peak_rate
 from companion.workflows.plan.shape import count_parameters, flops_per_token
 from companion.workflows.stopwatch import matmul_rate, now

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from companion.console import note
 from companion.errors import CompanionError, first_line
 from companion.files import read_json
+from companion.recipe.schema import CODE_FILE
 from companion.run import RunFolder
 
 TOKENIZER_FILES = [
@@ -22,6 +23,7 @@ TOKENIZER_FILES = [
     "generation_config.json",
 ]
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+OWN_WEIGHTS = "own_model.safetensors"  # of a model that is not a Llama, and comes with its code
 SECONDS_TO_ANSWER = 10
 TOKEN_WITHHELD = (
     "Your token is not sent to the mirror in HF_ENDPOINT. If you trust it with that, set "
@@ -136,7 +138,8 @@ def _has_tokenizer(folder: Path) -> bool:
 def _has_all_weights(folder: Path) -> bool:
     for index in folder.glob("*.index.json"):
         return all((folder / file).exists() for file in read_json(index)["weight_map"].values())
-    return (folder / "model.safetensors").exists() or (folder / "pytorch_model.bin").exists()
+    names = ("model.safetensors", "pytorch_model.bin", OWN_WEIGHTS)
+    return any((folder / name).exists() for name in names)
 
 
 def _download(name: str, weights: bool) -> Path:
@@ -162,6 +165,7 @@ def _download(name: str, weights: bool) -> Path:
         if weights:
             safe = [file for file in files if re.fullmatch(r"model.*\.safetensors.*", file)]
             wanted += safe or [file for file in files if file.startswith("pytorch_model")]
+            wanted += [OWN_WEIGHTS, CODE_FILE]
         if "config.json" not in files and ADAPTER_CONFIG in files:
             wanted += [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
         note(f"Downloading {name} from the hub.")
@@ -176,10 +180,9 @@ def _download(name: str, weights: bool) -> Path:
             raise CompanionError("it holds no config.json and no tokenizer")
         return folder
     except Exception as error:  # the hub's own errors, and those of whichever HTTP client it uses
+        about_the_token = f" {TOKEN_WITHHELD}" if withholds_token() else ""
         raise CompanionError(
             f"{name} is not a folder here, and could not be fetched from the hub "
             f"({first_line(error)}). Check the name and the network. A gated model needs "
-            "`hf auth login`, and HF_ENDPOINT selects a mirror."
-            + f" {TOKEN_WITHHELD}"
-            * withholds_token()
+            f"`hf auth login`, and HF_ENDPOINT selects a mirror.{about_the_token}"
         ) from error

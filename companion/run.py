@@ -9,6 +9,7 @@ samples.jsonl  what the model wrote at each evaluation
 tokenizer/  logs/  checkpoints/step-000500/  model/
 
 base/          the starting weights, with LoRA or where the objective needs a reference
+model_code.py  a copy of `model.code`
 adapter/       what LoRA trained, in peft's format. The checkpoints then hold only that too
 
 On a cluster, job.sh is the Slurm script, and .slurm.json names the job that runs it.
@@ -29,6 +30,7 @@ from filelock import FileLock, Timeout
 
 from companion.errors import CompanionError
 from companion.files import read_json, refuse_newer, write_json
+from companion.recipe.schema import CODE_FILE
 
 SLURM_ENDINGS = (
     *("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "PREEMPTED", "OUT_OF_MEMORY"),
@@ -70,6 +72,7 @@ class SlurmJob(NamedTuple):
 
 
 FORMAT_VERSION = 2  # a run of version 1 holds data out by its place, and not by its content
+TRUST_VARIABLE = "COMPANION_TRUST_CODE"  # `--trust-code` sets it, and child processes inherit it
 LIVE_STATES = ("preparing", "running")
 
 
@@ -89,6 +92,7 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()
         self.recipe = self.path / "recipe.yaml"
         self.status = self.path / "status.json"
+        self.code = self.path / CODE_FILE
         self.env = self.path / "env.json"
         self.data = self.path / "data.json"
         self.metrics = self.path / "metrics.jsonl"

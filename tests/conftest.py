@@ -60,7 +60,7 @@ def _same_start():
 def steady_clock():
     """For the training loop in this process: a step takes 10 ms, after any wait for its batch."""
     clock = SimpleNamespace(now=0.0, seconds_to_read=0.0)
-    prefetched, update = loop.prefetched, loop.Single.update
+    prefetched, update = loop.prefetched, loop.update
 
     def read(*arguments):
         for batches in prefetched(*arguments):
@@ -74,7 +74,7 @@ def steady_clock():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: clock.now))
         patch.setattr(loop, "prefetched", read)
-        patch.setattr(loop.Single, "update", timed_update)
+        patch.setattr(loop, "update", timed_update)
         yield clock
 
 

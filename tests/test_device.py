@@ -7,7 +7,7 @@ import torch
 from companion.device import devices_for_ranks, pick_dtype
 from companion.errors import CompanionError
 from companion.recipe import load_recipe
-from companion.train.tuned import compiling
+from companion.train import tuned
 
 
 @pytest.fixture
@@ -124,6 +124,6 @@ def test_auto_compiles_only_where_triton_can(
     if headers:
         (tmp_path / "Python.h").touch()
     monkeypatch.setenv("CC", "cc")
-    monkeypatch.setattr(compiling, "find_spec", lambda name: True)
-    monkeypatch.setattr(compiling, "sysconfig", SimpleNamespace(get_path=lambda name: tmp_path))
-    assert compiling.compiles(load_recipe("215m"), torch.device("cuda", 0)) is expected
+    monkeypatch.setattr(tuned, "find_spec", lambda name: True)
+    monkeypatch.setattr(tuned, "sysconfig", SimpleNamespace(get_path=lambda name: tmp_path))
+    assert tuned.compiles(load_recipe("215m"), torch.device("cuda", 0)) is expected

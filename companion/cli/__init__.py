@@ -28,7 +28,8 @@ app.command()(using.chat)
 app.command("eval")(evaluating.evaluate)
 app.command()(using.export)
 app.command()(lessons.check)
-for module in (planning, training, slurm):
+app.command()(training.health)
+for module in (planning, slurm):
     app.add_typer(module.commands)
 app.add_typer(data.commands, name="data", help="Look at data.", no_args_is_help=True)
 app.add_typer(
@@ -36,7 +37,7 @@ app.add_typer(
 )
 
 tokenizer = typer.Typer(help="Make tokenizers.", no_args_is_help=True, rich_markup_mode=None)
-tokenizer.command("train")(training.train_tokenizer)
+tokenizer.command("train")(tokenizers.train_tokenizer)
 tokenizer.command("extend")(tokenizers.extend)
 app.add_typer(tokenizer, name="tokenizer")
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from companion.cli.options import Columns, Documents, Encoding, SkipBad, open_source
+from companion.cli.options import Columns, Documents, Encoding, SkipBad, TrustCode, open_source
 from companion.cli.training import AsJson
 from companion.cli.using import Attention, Device, Dtype, Model
 from companion.errors import CompanionError
@@ -47,6 +47,7 @@ def evaluate(
     columns: Columns = None,
     encoding: Encoding = None,
     skip_bad: SkipBad = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Measure how well a model predicts a text, picks among choices, or writes answers."""
     options: dict[str, Any] = {"shots": shots, "shots_from": shots_from, "seed": seed}

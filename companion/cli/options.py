@@ -1,8 +1,11 @@
-"""The options of every command that reads data."""
+"""The options that several commands share."""
 
+import os
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
+
+from companion.run import TRUST_VARIABLE
 
 if TYPE_CHECKING:
     from companion.data.sources import Source
@@ -36,3 +39,18 @@ def open_source(
     from companion.data.sources import Source
 
     return Source(files, documents, columns=columns or (), encoding=encoding, skip_bad=skip_bad)
+
+
+def _allow_code(allowed: bool) -> None:
+    if allowed:
+        os.environ[TRUST_VARIABLE] = "1"
+
+
+TrustCode = Annotated[
+    bool,
+    Option(
+        "--trust-code",
+        callback=_allow_code,
+        help="Run the code in a model's folder, though you have not trained it here.",
+    ),
+]

@@ -19,6 +19,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from companion.cli.options import TrustCode
 from companion.cli.training import AsJson, Overrides, RecipeName
 from companion.console import note
 from companion.errors import CompanionError, did_you_mean
@@ -56,6 +57,7 @@ def plan(
     ] = None,
     probe: Annotated[bool, Option(help="Time a few steps on this machine.")] = True,
     as_json: AsJson = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Say whether a run will fit in memory, and how much disk and time it will take."""
     load_recipe(recipe, overrides or [])  # a mistake in it need not wait for PyTorch
@@ -155,6 +157,7 @@ def bench(
     ] = 1,
     seconds: Annotated[float, Option(help="About how long to time steps for.")] = 10,
     as_json: AsJson = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Measure tokens a second, MFU and peak memory, and print them as Markdown for a report.
 

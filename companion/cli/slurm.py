@@ -9,10 +9,12 @@ from typing import Annotated, Literal
 import typer
 from typer import Option
 
+from companion.cli.options import TrustCode
 from companion.cli.training import AsJson, Overrides, RecipeName
 from companion.console import note
 from companion.errors import CompanionError
 from companion.launch.slurm import Job, queue, write_script
+from companion.run import TRUST_VARIABLE
 
 commands = typer.Typer(rich_markup_mode=None)
 
@@ -81,11 +83,14 @@ def slurm(
         Option("--mount", help="Another path for the container to see. Can be repeated."),
     ] = None,
     as_json: AsJson = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write a Slurm job script for a recipe. It saves before the time limit, and resumes."""
     # Each field of a Job is the option of the same name.
     options = {field.name: context.params[field.name] for field in fields(Job)}
     options["env"] = dict(map(_variable, env or []))
+    if trust_code:
+        options["env"][TRUST_VARIABLE] = "1"
     job = Job(**options)
     script = write_script(recipe, *overrides or [], out=out, job=job)
     if not job.gpus and not job.nproc_per_node:

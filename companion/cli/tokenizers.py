@@ -1,4 +1,4 @@
-"""`companion tokenizer extend`."""
+"""`companion tokenizer`: train one, or extend one."""
 
 import json
 from pathlib import Path
@@ -16,7 +16,36 @@ from companion.cli.options import (
     open_source,
 )
 from companion.cli.training import AsJson
+from companion.console import warn
 from companion.errors import CompanionError
+from companion.folders import output_folder, refuse_to_overwrite
+
+
+def train_tokenizer(
+    files: Annotated[list[str], Argument(metavar="FILE...", help="Data of any kind.")],
+    vocab_size: Annotated[int, Option(help="Entries in all, with bytes and control tokens.")],
+    out: Annotated[Path, Option(help="A new folder.")],
+    kind: Annotated[
+        Literal["bpe", "sentencepiece", "char"], Option(help="Byte-level BPE, or another kind.")
+    ] = "bpe",
+    sample_chars: SampleChars = 20_000_000,
+    documents: Documents = "auto",
+    columns: Columns = None,
+    encoding: Encoding = None,
+    skip_bad: SkipBad = False,
+) -> None:
+    """Learn a vocabulary from text, or from the text inside records."""
+    from companion import tokenizer
+
+    refuse_to_overwrite(out)
+    source = open_source(files, documents, columns, encoding, skip_bad)
+    trained = tokenizer.train_tokenizer(source.sample(sample_chars), vocab_size, kind)
+    source.report()
+    if trained.vocab_size < vocab_size and kind != "char":
+        warn(f"the text has only enough in it for {trained.vocab_size:,} entries.")
+    with output_folder(out) as draft:
+        tokenizer.save_tokenizer(trained, draft)
+    print(out)
 
 
 def extend(

@@ -1,19 +1,17 @@
-"""The commands that make things: `quickstart`, `prepare`, `train` and `tokenizer train`.
-
-`companion health`: what is wrong with a run?
-"""
+"""The commands that train, and that say how a run is doing."""
 
 import json
 import textwrap
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from companion.cli.options import Columns, Documents, Encoding, SampleChars, SkipBad, open_source
-from companion.console import note, warn
-from companion.folders import output_folder, refuse_to_overwrite
+from companion.cli.options import (
+    TrustCode,
+)
+from companion.console import note
 from companion.processes import import_torch
 from companion.recipe import builtin_recipes, load_recipe
 
@@ -59,7 +57,11 @@ def quickstart(
     print(f"\nThe model is in {report['model']}. Try it with `companion generate` or `chat`.")
 
 
-def prepare(recipe: RecipeName, overrides: Overrides = None) -> None:
+def prepare(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    trust_code: TrustCode = False,
+) -> None:
     """Download, tokenize and pack, so that training needs no network."""
     settings = load_recipe(recipe, overrides or [])
     import_torch()
@@ -77,6 +79,7 @@ def train(
     nproc: Annotated[
         int | None, Option(min=1, help="Processes to train with. Default: one for each GPU.")
     ] = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Pretrain or fine-tune. Ctrl-C saves and stops, and the same command again resumes."""
     settings = load_recipe(recipe, overrides or [])
@@ -93,37 +96,6 @@ def train(
         raise typer.Exit(0 if ranked else STOPPED)  # a launcher takes any other code for a crash
 
 
-def train_tokenizer(
-    files: Annotated[list[str], Argument(metavar="FILE...", help="Data of any kind.")],
-    vocab_size: Annotated[int, Option(help="Entries in all, with bytes and control tokens.")],
-    out: Annotated[Path, Option(help="A new folder.")],
-    kind: Annotated[
-        Literal["bpe", "sentencepiece", "char"], Option(help="Byte-level BPE, or another kind.")
-    ] = "bpe",
-    sample_chars: SampleChars = 20_000_000,
-    documents: Documents = "auto",
-    columns: Columns = None,
-    encoding: Encoding = None,
-    skip_bad: SkipBad = False,
-) -> None:
-    """Learn a vocabulary from text, or from the text inside records."""
-    from companion import tokenizer
-
-    refuse_to_overwrite(out)
-    source = open_source(files, documents, columns, encoding, skip_bad)
-    trained = tokenizer.train_tokenizer(source.sample(sample_chars), vocab_size, kind)
-    source.report()
-    if trained.vocab_size < vocab_size and kind != "char":
-        warn(f"the text has only enough in it for {trained.vocab_size:,} entries.")
-    with output_folder(out) as draft:
-        tokenizer.save_tokenizer(trained, draft)
-    print(out)
-
-
-commands = typer.Typer(rich_markup_mode=None)
-
-
-@commands.command()
 def health(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, finished or not.")],
     as_json: AsJson = False,

@@ -1,7 +1,4 @@
-"""The commands that make a model write: `generate` and `chat`.
-
-`companion export`.
-"""
+"""The commands that use a trained model: `generate`, `chat` and `export`."""
 
 import json
 import sys
@@ -11,6 +8,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from companion.cli.options import TrustCode
 from companion.cli.training import AsJson
 from companion.console import note
 from companion.errors import CompanionError
@@ -57,6 +55,7 @@ def generate(
     dtype: Dtype = "auto",
     attention: Attention = "fused",
     as_json: AsJson = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Print what the model writes after a prompt: the new text only."""
     import_torch()
@@ -100,6 +99,7 @@ def chat(
     device: Device = "auto",
     dtype: Dtype = "auto",
     attention: Attention = "fused",
+    trust_code: TrustCode = False,
 ) -> None:
     """Talk to a model, one line to a turn. /reset forgets the conversation, and /exit ends it."""
     import_torch()
@@ -161,6 +161,7 @@ def export(
         str | None, Option(metavar="OWNER/NAME", help="Upload it to the hub, as a private model.")
     ] = None,
     public: Annotated[bool, Option("--public", help="With --push: let anyone see it.")] = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write a model for other programs to use."""
     is_gguf = format == "gguf" or (format is None and out.suffix.lower() == ".gguf")
@@ -171,16 +172,16 @@ def export(
     if public and push is None:
         raise CompanionError("--public belongs to --push OWNER/NAME.")
 
-    from companion.workflows import export as pushing
-    from companion.workflows.export import expanded, export_gguf, export_hf, gguf_files
+    from companion.workflows.export import check_push, expanded, export_gguf, export_hf, gguf_files
+    from companion.workflows.export import push as upload
 
     out = expanded(out)
     if push is not None:
-        pushing.check_push(push)
+        check_push(push)
     if is_gguf:
         print(export_gguf(model, out, quantize or ("float16" if dtype == "auto" else dtype)))
     else:
         export_hf(model, out, dtype)
         print(out)
     if push:
-        print(pushing.push(gguf_files(out) if is_gguf else sorted(out.iterdir()), push, public))
+        print(upload(gguf_files(out) if is_gguf else sorted(out.iterdir()), push, public))

@@ -18,8 +18,7 @@ from companion.data.records import Text, canonical
 from companion.data.sources import Reader, Source
 from companion.errors import CompanionError
 from companion.folders import output_folder
-from companion.tokenizer import Tokenizer, save_tokenizer
-from companion.tokenizer import folder as gpt2
+from companion.tokenizer import Tokenizer, gpt2, save_tokenizer
 
 
 def write_jsonl(source: Source, out: TextIO) -> int:

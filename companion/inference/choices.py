@@ -1,13 +1,12 @@
 """Multiple choice: the model picks the choice that it finds likeliest after the question.
 
-The log-probability of many endings, each after its prompt, with no token computed twice.
-
-A batch is a tree. The stem that its prompts share, such as a few solved examples, goes through the
-model once. Each prompt goes on from a copy of the stem's KV cache, and each ending from a copy of
-its prompt's.
+No token is computed twice, because a batch is read as a tree. The stem that its prompts share, such
+as a few solved examples, goes through the model once. Each prompt goes on from a copy of the stem's
+KV cache, and each choice from a copy of its prompt's.
 """
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -33,9 +32,10 @@ from companion.inference.examination import (
     tally,
     with_examples,
 )
-from companion.inference.generate import evaluating
 from companion.inference.loading import check_vocabulary
 from companion.model import KVCache, Llama
+from companion.model.parts import Split, evaluating
+from companion.model.trial import verdict_of
 from companion.tokenizer import Tokenizer
 
 Ids = Sequence[int]
@@ -60,16 +60,29 @@ def log_likelihoods(model: Llama, pairs: Sequence[tuple[Ids, Ids]]) -> list[floa
         asking[tuple(prompt)].append(number)
     prompts, totals, done = list(asking), [0.0] * len(pairs), 0
 
+    # The tree leaves padding between a row's tokens. Only a Llama is known to take no notice of it.
+    verdict = verdict_of(model)
+    can_share = not verdict or (
+        verdict.is_llama and verdict.takes_cache and verdict.takes_documents
+    )
+    score_all = _tree if can_share else _one_by_one
+    split = Split(model)
+
     with progress("Evaluating", len(pairs)) as update, evaluating(model):
         for batch in _batches([len(prompt) for prompt in prompts], cached=0):
             chosen = [prompts[i] for i in batch]
             numbers = [number for prompt in chosen for number in asking[prompt]]
             rows = [row for row, prompt in enumerate(chosen) for _ in asking[prompt]]
-            scores = _tree(model, chosen, rows, [pairs[number][1] for number in numbers])
+            scores = score_all(split, chosen, rows, [pairs[number][1] for number in numbers])
             for number, score in zip(numbers, scores, strict=True):
                 totals[number] = score
             done += len(numbers)
             update(done, f"{done:,} choices")
+    if not all(map(math.isfinite, totals)):
+        raise CompanionError(
+            "The model's scores are not finite. Its weights are damaged, or too large for this "
+            "dtype: try float32."
+        )
     return totals
 
 
@@ -79,7 +92,19 @@ def shared_length(texts: Sequence[Ids]) -> int:
     return next(differ, min(map(len, texts)))
 
 
-def _tree(model: Llama, prompts: Sequence[Ids], rows: list[int], endings: list[Ids]) -> list[float]:
+def _one_by_one(
+    model: Split, prompts: Sequence[Ids], rows: list[int], endings: list[Ids]
+) -> list[float]:
+    """The same as `_tree`, the slow way."""
+    totals = []
+    for row, ending in zip(rows, endings, strict=True):
+        tokens = torch.tensor([[*prompts[row], *ending[:-1]]], device=model.device)
+        hidden = model.trunk(tokens)[0, -len(ending) :]
+        totals.append(_log_probabilities(model, hidden, list(ending)).sum().item())
+    return totals
+
+
+def _tree(model: Split, prompts: Sequence[Ids], rows: list[int], endings: list[Ids]) -> list[float]:
     """Ending i follows prompt `rows[i]`."""
     read = Read(KVCache(), [0], torch.empty(0))
     stem = shared_length([prompt[:-1] for prompt in prompts])
@@ -98,15 +123,10 @@ def _tree(model: Llama, prompts: Sequence[Ids], rows: list[int], endings: list[I
         real = torch.cat([states[: len(ids)] for states, ids in zip(hidden, fed, strict=True)])
         each = _log_probabilities(model, real, [t for i in chosen for t in endings[i][1:]])
         totals[chosen] += torch.stack([part.sum() for part in each.split(list(map(len, fed)))])
-    if not totals.isfinite().all():
-        raise CompanionError(
-            "The model's scores are not finite. Its weights are damaged, or too large for this "
-            "dtype: try float32."
-        )
     return totals.tolist()
 
 
-def _go_on(model: Llama, read: Read, rows: list[int], texts: Sequence[Ids]) -> Read:
+def _go_on(model: Split, read: Read, rows: list[int], texts: Sequence[Ids]) -> Read:
     """Read each text after one of the rows of `read`, which stays as it was."""
     cache = copy.copy(read.cache)
     cache.select(torch.tensor(rows, device=model.device))
@@ -117,16 +137,16 @@ def _go_on(model: Llama, read: Read, rows: list[int], texts: Sequence[Ids]) -> R
     tokens, starts, counts = (torch.tensor(x, device=model.device) for x in (padded, before, new))
     steps = torch.arange(width, device=model.device)
     documents = (steps < counts[:, None]).long()  # padding is another document, so nothing sees it
-    hidden = model.model(tokens, starts[:, None] + steps, documents, cache)
+    hidden = model.trunk(tokens, starts[:, None] + steps, documents, cache)
     return Read(cache, (starts + counts).tolist(), hidden)
 
 
 def _log_probabilities(
-    model: Llama, hidden: Float[Tensor, "N D"], targets: list[int]
+    model: Split, hidden: Float[Tensor, "N D"], targets: list[int]
 ) -> Float[Tensor, " N"]:
     wanted = torch.tensor(targets, device=model.device)[:, None]
     slices = zip(hidden.split(LOGITS_AT_ONCE), wanted.split(LOGITS_AT_ONCE), strict=True)
-    picked = [model.lm_head(h).float().log_softmax(dim=-1).gather(1, t) for h, t in slices]
+    picked = [model.head(h).float().log_softmax(dim=-1).gather(1, t) for h, t in slices]
     return torch.cat(picked)[:, 0].cpu().double()
 
 
@@ -177,7 +197,8 @@ def evaluate_choices(
             prompt = _prompt(task, examples[:kept], template)
             texts = [prompt, *(f"{prompt} {choice}" for choice in task.choices)]
             start, *wholes = (tokenizer.prefix_ids + ids for ids in tokenizer.encode_batch(texts))
-            if fits := max(map(len, wholes)) <= context + 1:  # the last token is only predicted
+            fits = max(map(len, wholes)) <= context + 1  # the last token is only predicted
+            if fits:
                 break
         windows += [_windows(start, whole, context, tokenizer) for whole in wholes]
         item: dict[str, Any] = {"prompt": prompt, "choices": list(task.choices), "gold": task.gold}

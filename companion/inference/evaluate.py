@@ -15,9 +15,9 @@ from companion.data.records import Text
 from companion.data.sources import Source
 from companion.errors import CompanionError
 from companion.inference.examination import bootstrap
-from companion.inference.generate import evaluating
 from companion.inference.loading import check_vocabulary
 from companion.model import Llama
+from companion.model.parts import Split, evaluating
 from companion.tokenizer import Tokenizer
 
 TOKENS_AT_ONCE = 2048
@@ -39,17 +39,18 @@ def evaluate_text(
     stretches, tokens, size = _Stretches(tokenizer), 0, 0
     pending = [*tokenizer.prefix_ids] or [tokenizer.eos_id]  # what the first token follows
 
+    split = Split(model)
     with progress("Evaluating", None) as update, evaluating(model):
         for ids, text_bytes in _tokens(tokenizer, source.texts()):
             pending += ids
             tokens, size = tokens + len(ids), size + text_bytes
             while len(pending) > chunk:
-                stretches.add(pending[1 : chunk + 1], _nats(model, pending[: chunk + 1], context))
+                stretches.add(pending[1 : chunk + 1], _nats(split, pending[: chunk + 1], context))
                 pending = pending[chunk:]
                 update(tokens, f"{tokens - len(pending):,} tokens")
         for start in range(0, len(pending) - 1, context):
             window = pending[start : start + context + 1]
-            stretches.add(window[1:], _nats(model, window, len(window) - 1))
+            stretches.add(window[1:], _nats(split, window, len(window) - 1))
 
     source.report()
     if 0 < tokens < STRETCHES:
@@ -114,12 +115,12 @@ def _tokens(tokenizer: Tokenizer, texts: Iterable[Text]) -> Iterator[tuple[list[
 
 
 @torch.no_grad()
-def _nats(model: Llama, ids: list[int], width: int) -> Float[Tensor, " T"]:
+def _nats(model: Split, ids: list[int], width: int) -> Float[Tensor, " T"]:
     tokens = torch.tensor(ids, device=model.device)
-    hidden = model.model(tokens[:-1].view(-1, width)).flatten(0, 1)
+    hidden = model.trunk(tokens[:-1].view(-1, width)).flatten(0, 1)
     # A long window's logits would fill the memory, so the head takes a slice at a time.
     slices: Iterable[tuple[Tensor, Tensor]] = zip(
         hidden.split(TOKENS_AT_ONCE), tokens[1:].split(TOKENS_AT_ONCE), strict=True
     )
-    each = [F.cross_entropy(model.lm_head(h).float(), t, reduction="none") for h, t in slices]
+    each = [F.cross_entropy(model.head(h).float(), t, reduction="none") for h, t in slices]
     return torch.cat(each).cpu().double()

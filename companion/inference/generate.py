@@ -1,15 +1,7 @@
-"""Continue a text or answer a conversation: all at once, in a batch, or as a stream.
-
-A batch of growing sequences, and the model's scores for the next token of each.
-
-Beam search: follow several likely continuations at once, and keep the best.
-
-A conversation that remembers its turns, for as long as they fit in the context.
-"""
+"""Continue a text or answer a conversation: all at once, in a batch, or as a stream."""
 
 import codecs
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -20,88 +12,15 @@ from companion.console import note
 from companion.errors import CompanionError
 from companion.inference.loading import check_vocabulary
 from companion.inference.sampling import NAN_SCORES, Sampling, choose, own_settings, penalized
-from companion.inference.step import Step
-from companion.inference.stock import Watch, is_stock
 from companion.model import Llama
 from companion.model.kv_cache import PreallocatedCache
+from companion.model.parts import Split, evaluating
+from companion.model.trial import verdict_of
 from companion.tokenizer import Message, Tokenizer
-
-
-class Decoder:
-    """Prompts are padded on the left, so that every row's next token lands in the same column.
-
-    Nothing here looks at the scores, since that would wait for a GPU. Whoever does checks for NaN.
-    """
-
-    def __init__(self, model: Llama, prompts: list[list[int]], vocab_size: int) -> None:
-        self.model = model
-        self.vocab_size = vocab_size  # the model may have spare rows, which spell nothing
-        self.cache = PreallocatedCache()
-        self.step: Step | None = None
-        self.watch: Watch | None = None
-        self.examined = False
-        width = max(map(len, prompts))
-        tokens = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=model.device)
-        self.padding = torch.tensor([[width - len(p)] for p in prompts], device=model.device)
-        self.padded = any(len(prompt) < width for prompt in prompts)
-        self.logits = self._run(tokens)
-
-    def append(self, tokens: Int[Tensor, " B"]) -> None:
-        self.logits = self._run(tokens.to(self.model.device)[:, None])
-
-    def select(self, rows: Int[Tensor, " rows"]) -> None:
-        """Go on with these rows only. A row may be named twice."""
-        rows = rows.to(self.model.device)
-        self.cache.select(rows)
-        self.padding, self.logits = self.padding[rows], self.logits[rows]
-
-    @torch.no_grad()
-    def _run(self, tokens: Int[Tensor, "B T"]) -> Float[Tensor, "B V"]:
-        columns = self.cache.length + torch.arange(tokens.shape[1], device=tokens.device)
-        positions = columns - self.padding  # negative in the padding
-        # The padding is a document of its own, so no real token sees it.
-        documents = (positions >= 0).long() if self.padded else None
-        if self.cache.length and (step := self._shortcut()):
-            logits = step(tokens, positions, documents, self.cache)
-        else:
-            with evaluating(self.model):
-                hidden = self.model.model(tokens, positions, documents, self.cache)
-                logits = self.model.lm_head(hidden[:, -1])
-        return logits[:, : self.vocab_size].float()
-
-    def _shortcut(self) -> Step | None:
-        """The lean step, for as long as the model is one that it can stand in for."""
-        device = self.padding.device.type
-        if device == "mps":  # the step writes into views, which is untried on Apple's GPU
-            return None
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            return None
-        if self.watch and self.watch.changed():
-            self.step = self.watch = None
-            self.examined = False
-        if not self.examined and is_stock(self.model):
-            self.watch = Watch(self.model)
-        self.examined = True
-        if self.watch and not (self.step and self.step.rows == len(self.padding)):
-            self.step = Step(self.model, len(self.padding))
-        return self.step
-
-
-@contextmanager
-def evaluating(model: Llama) -> Iterator[None]:
-    """Turn dropout off for a while."""
-    was_training = model.training
-    if was_training:
-        model.eval()
-    try:
-        yield
-    finally:
-        if was_training:
-            model.train()
-
 
 Prompt = str | Sequence[Message]  # a text to continue, or a conversation to answer
 DEFAULT = Sampling()
+MANY_LOGITS = 2**22  # for a prompt that would make more, the head gets only the last token
 
 
 @dataclass(frozen=True)
@@ -146,14 +65,15 @@ def stream(
 
 
 def _up_to(stop: Sequence[str], chunks: Iterator[str]) -> Iterator[str]:
-    """The text before the first stop text. What may be the start of one has to wait."""
+    """The text before the first stop text. Characters that might begin one are held back."""
     waiting, longest = "", max(map(len, stop), default=1)
     for chunk in chunks:
         waiting += chunk
         if found := [waiting.index(text) for text in stop if text in waiting]:
             waiting = waiting[: min(found)]
             break
-        if (safe := len(waiting) - longest + 1) > 0:
+        safe = len(waiting) - longest + 1
+        if safe > 0:
             yield waiting[:safe]
             waiting = waiting[safe:]
     if waiting:
@@ -171,7 +91,8 @@ def as_text(tokenizer: Tokenizer, ids: Iterable[int]) -> Iterator[str]:
     """A character can span several tokens, so bytes wait here until it is whole."""
     utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
     for token in ids:
-        if token not in tokenizer.stop_ids and (text := utf8.decode(tokenizer.token_bytes(token))):
+        text = "" if token in tokenizer.stop_ids else utf8.decode(tokenizer.token_bytes(token))
+        if text:
             yield text
     # Bytes still waiting now are a character that the length limit cut in two. They are dropped.
 
@@ -233,6 +154,68 @@ def continue_ids(
             room[row] = 0  # so `write_rows` drops the row
 
 
+class Decoder:
+    """A batch of growing texts, with the model's `logits` for the next token of each.
+
+    Prompts are padded on the left, so that every row's next token lands in the same column.
+    """
+
+    def __init__(self, model: Llama, prompts: list[list[int]], vocab_size: int) -> None:
+        self.model, self.device = model, model.device
+        self.vocab_size = vocab_size  # the model may have spare rows, which spell nothing
+        width = max(map(len, prompts))
+        tokens = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=self.device)
+        self.padding = torch.tensor([[width - len(p)] for p in prompts], device=self.device)
+        self.padded = any(len(prompt) < width for prompt in prompts)
+
+        self.cache = PreallocatedCache()
+        self.tokens: Tensor | None = None  # every token so far, for a model that has no cache
+        verdict = verdict_of(model)
+        self.hides_padding = verdict is None or verdict.takes_documents
+        if verdict and not (verdict.takes_cache and (self.hides_padding or not self.padded)):
+            self.tokens = tokens[:, :0]
+        self.logits = self._read(tokens)
+
+    def append(self, tokens: Int[Tensor, " B"]) -> None:
+        self.logits = self._read(tokens.to(self.device)[:, None])
+
+    def select(self, rows: Int[Tensor, " rows"]) -> None:
+        """Go on with these rows only. A row may be named twice."""
+        rows = rows.to(self.device)
+        self.cache.select(rows)
+        self.padding, self.logits = self.padding[rows], self.logits[rows]
+        if self.tokens is not None:
+            self.tokens = self.tokens[rows]
+
+    @torch.no_grad()
+    def _read(self, tokens: Int[Tensor, "B T"]) -> Float[Tensor, "B V"]:
+        with evaluating(self.model):
+            if self.tokens is None:
+                logits = self._with_the_cache(tokens)
+            else:
+                self.tokens = torch.cat([self.tokens, tokens], dim=1)
+                logits = self._from_the_start(self.tokens)
+        return logits[:, : self.vocab_size].float()
+
+    def _with_the_cache(self, tokens: Int[Tensor, "B T"]) -> Float[Tensor, "B V"]:
+        columns = self.cache.length + torch.arange(tokens.shape[1], device=self.device)
+        positions = columns - self.padding  # negative in the padding
+        # The padding is a document of its own, so no real token sees it.
+        documents = (positions >= 0).long() if self.padded else None
+        if tokens.shape[1] == 1 or tokens.numel() * self.vocab_size < MANY_LOGITS:
+            return self.model(tokens, positions, documents, self.cache)[:, -1]
+        split = Split(self.model)
+        return split.head(split.trunk(tokens, positions, documents, self.cache)[:, -1])
+
+    def _from_the_start(self, tokens: Int[Tensor, "B T"]) -> Float[Tensor, "B V"]:
+        """The slow way. The padding moves to the right, where no real token can see it."""
+        B, T = tokens.shape
+        columns = torch.arange(T, device=self.device) + self.padding
+        documents = (columns >= T).long() if self.padded and self.hides_padding else None
+        logits = self.model(tokens.gather(1, columns % T), None, documents)
+        return logits[torch.arange(B, device=self.device), T - 1 - self.padding[:, 0]]
+
+
 def write_rows(
     decoder: Decoder,
     pick: Callable[[Tensor, list[int]], Tensor],
@@ -244,7 +227,7 @@ def write_rows(
     for length in range(1, max(room) + 1):
         tokens = pick(decoder.logits, rows)
         going = []
-        for i, (row, token) in enumerate(zip(rows, _read(tokens, decoder.logits), strict=True)):
+        for i, (row, token) in enumerate(zip(rows, _to_ids(tokens, decoder.logits), strict=True)):
             yield row, token
             if token not in stop_ids and length < room[row]:
                 going.append(i)
@@ -257,11 +240,12 @@ def write_rows(
         decoder.append(tokens)
 
 
-def _read(tokens: Tensor, logits: Tensor) -> list[int]:
-    """The one wait for the device that a token costs, so news of NaN comes along with it."""
-    if tokens.device == logits.device:  # or else `choose` has fetched the scores, and looked
+def _to_ids(tokens: Tensor, logits: Tensor) -> list[int]:
+    """Fetch the tokens from the device. NaN is reported as -1, so that we wait only once."""
+    if tokens.device == logits.device:  # otherwise `choose` has already checked on the CPU
         tokens = tokens.masked_fill(logits.amax(dim=-1).isnan(), -1)
-    if -1 in (ids := tokens.tolist()):
+    ids = tokens.tolist()
+    if -1 in ids:
         raise CompanionError(NAN_SCORES)
     return ids
 
@@ -269,7 +253,7 @@ def _read(tokens: Tensor, logits: Tensor) -> list[int]:
 def beam_search(
     decoder: Decoder, prompt: list[int], beams: int, limit: int, stop_ids: list[int], penalty: float
 ) -> list[int]:
-    """The continuation of one prompt with the best log-probability per token."""
+    """Follow several continuations at once. Return the one that is likeliest per token."""
     alive: list[list[int]] = [[]]
     scores = torch.zeros(1)  # each live beam's log-probability
     finished: list[tuple[float, list[int]]] = []

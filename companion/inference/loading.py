@@ -1,75 +1,88 @@
 """Load a model and its tokenizer, ready to use."""
 
+import platform
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from jaxtyping import Float
+from torch import Tensor, nn
 
 from companion.device import pick_devices, pick_dtype
 from companion.errors import CompanionError
 from companion.hub import base_of, find_model
 from companion.model import Llama
-from companion.model.folder import open_model
+from companion.model.folder import code_of, open_model
 from companion.model.int8 import Int8Linear
-from companion.model.llama import RMSNorm
 from companion.tokenizer import Tokenizer, load_tokenizer
 
-SAME_INPUT = (
-    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    ("self_attn.o_proj",),
-    ("mlp.gate_proj", "mlp.up_proj"),
-    ("mlp.down_proj",),
-)
+LARGE_MATRIX = 2**17  # fewer weights than this are not worth sharing out among threads
 
 
 def load(
-    name: str | Path, device: str = "auto", dtype: str = "auto", **changes: Any
+    name: str | Path,
+    device: str = "auto",
+    dtype: str = "auto",
+    trust_code: bool = False,
+    **changes: Any,
 ) -> tuple[Llama, Tokenizer]:
     """Load a model folder, a run, a checkpoint or a hub model onto the best device.
 
     `dtype="int8"` rounds the matrices to 8 bits, and the model can then be neither trained nor
-    saved. `changes` overrides fields of the config, as in `attention="plain"`.
+    saved. `trust_code` lets a folder's code run though you have not trained it here. `changes`
+    overrides fields of the config, as in `attention="plain"`.
     """
     folder = find_model(name)
     tokenizer = load_tokenizer(folder)
     where = pick_devices(device)[0]
     kind = pick_dtype("auto" if dtype == "int8" else dtype, where)
-    # An adapter is merged in the precision that was asked for.
-    model = open_model(folder, kind if base_of(folder) else None, **changes)
+    code = code_of(folder, trust_code)
+    # Plain weights stay in their files for now, so a model in int8 is never whole in more bits.
+    model = open_model(folder, kind if code or base_of(folder) else None, code, **changes)
     check_vocabulary(tokenizer, model.config.vocab_size)
-    _move_in(model, where, kind, in_8_bits=dtype == "int8")
-    return model.eval(), tokenizer
+
+    for layer_name, layer in list(model.named_modules()):
+        if type(layer) is not nn.Linear or layer.bias is not None:
+            continue
+        if dtype == "int8":
+            model.set_submodule(layer_name, Int8Linear(layer.weight.detach()))
+        elif layer.weight.numel() >= LARGE_MATRIX and _multiplies_with_mkl(where, kind):
+            layer.__class__ = ThreadedLinear
+    for weight in model.parameters():
+        weight.data = weight.data.to(where, kind, copy=True)
+    return model.to(where).requires_grad_(dtype != "int8").eval(), tokenizer
 
 
-@torch.no_grad()
-def _move_in(model: Llama, device: torch.device, dtype: torch.dtype, in_8_bits: bool) -> None:
-    """Copy the weights from their files, a few at a time, so that a model in int8 is never whole
-    in anything wider. Matrices with the same input become neighbours, for `product` to join."""
-    groups = [["lm_head"]] if in_8_bits or not model.config.tie_embeddings else []
-    for layer in range(model.config.n_layers):
-        groups += [[f"model.layers.{layer}.{name}" for name in names] for names in SAME_INPUT]
-    for names in groups:
-        layers: list[Any] = [model.get_submodule(name) for name in names]
-        layers = [Int8Linear(part.weight) if in_8_bits else part for part in layers]
-        weights = [part.weight for part in layers]
-        rows = [len(weight) for weight in weights]
-        shape, kind = (sum(rows), *weights[0].shape[1:]), torch.uint8 if in_8_bits else dtype
-        homes = torch.empty(shape, dtype=kind, device=device).split(rows)
-        for name, part, weight, home in zip(names, layers, weights, homes, strict=True):
-            if in_8_bits:
-                part.weight = home.copy_(weight)
-                model.set_submodule(name, part.to(device))
-            else:
-                part.weight = nn.Parameter(home.copy_(weight).data)  # its own count of changes
+class ThreadedLinear(nn.Linear):
+    """For a few tokens, each thread takes a share of the matrix.
 
-    for part in model.modules():
-        if isinstance(part, nn.Embedding | RMSNorm):
-            part.weight = nn.Parameter(part.weight.to(device, dtype, copy=True))
-    if in_8_bits:
-        model.requires_grad_(False)
-    elif model.config.tie_embeddings:
-        model.lm_head.weight = model.model.embed_tokens.weight
+    On AMD's processors, MKL may leave a few rows to one thread, which cannot read the weights as
+    fast as the memory delivers them. On Intel's it is at its best up to three rows.
+    """
+
+    def forward(self, x: Float[Tensor, "... inputs"]) -> Float[Tensor, "... outputs"]:
+        outputs, inputs = self.weight.shape
+        rows = x.numel() // inputs
+        is_faster = 4 <= rows <= 32 if _is_intel() else 1 <= rows <= 16
+        is_decoding = not torch.is_grad_enabled() and self.bias is None
+        if not (is_faster and is_decoding and _multiplies_with_mkl(x.device, x.dtype)):
+            return super().forward(x)
+        shares = max(n for n in range(1, torch.get_num_threads() + 1) if outputs % n == 0)
+        columns = x.reshape(rows, inputs).T.expand(shares, -1, -1)
+        products = torch.bmm(self.weight.unflatten(0, (shares, -1)), columns)
+        return products.view(outputs, rows).T.contiguous().view(*x.shape[:-1], outputs)
+
+
+def _multiplies_with_mkl(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype == torch.float32 and torch.backends.mkl.is_available()
+
+
+@cache
+def _is_intel() -> bool:
+    """A timing would show the quicker way too, but then a busy machine could change the result."""
+    linux = Path("/proc/cpuinfo")
+    return "GenuineIntel" in (linux.read_text() if linux.exists() else platform.processor())
 
 
 def check_vocabulary(tokenizer: Tokenizer, rows: int) -> None:

@@ -53,6 +53,7 @@ from companion.train.rank import run_rank
 from companion.train.starting_model import (
     check_size,
     hub_base,
+    keep_code,
     model_config,
     save_base,
     starting_dtype,
@@ -170,6 +171,7 @@ def _prepare_folder(run: RunFolder, recipe: Recipe, sources: dict[str, Source]) 
             token_rows=rows_to_train(recipe, prepared.tokenizer),
             base_dtype=starting_dtype(recipe),
         )
+    keep_code(run, recipe, start)
     run.write_status(reward=reward_fingerprint(recipe))
     packs = {"train": prepared.train, "val": prepared.val}
     data = {

@@ -60,14 +60,16 @@ def check_data_is_elsewhere(run: RunFolder, recipe: Recipe) -> None:
 
 def drop_damaged_checkpoints(run: RunFolder) -> None:
     """Go back to the newest checkpoint that is whole. The others are kept, under another name."""
-    if run.checkpoint_steps() and run.base.exists() and (file := damaged_file(run.base)):
+    file = damaged_file(run.base) if run.checkpoint_steps() and run.base.exists() else None
+    if file:
         raise CompanionError(
             f"{file} is missing or damaged, and every checkpoint builds on it. Put back a copy, or "
             "start again in a new folder."
         )
     damaged: list[Path] = []
     for step in reversed(run.checkpoint_steps()):
-        if not (file := damaged_file(run.checkpoint(step))):
+        file = damaged_file(run.checkpoint(step))
+        if not file:
             for bad in damaged:
                 kept = set_aside(bad.parent, "damaged")
                 warn(
@@ -84,13 +86,17 @@ def drop_damaged_checkpoints(run: RunFolder) -> None:
 
 
 def extra_folders(run: RunFolder, recipe: Recipe) -> list[str]:
-    """Those that only some runs write."""
-    wanted = {run.base: recipe.keeps_base, run.adapter: recipe.lora.rank}
+    """The names of the folders and files that only some runs write."""
+    wanted = {
+        run.base: recipe.keeps_base,
+        run.adapter: recipe.lora.rank,
+        run.code: recipe.model.code,
+    }
     return [path.name for path, needed in wanted.items() if needed]
 
 
 def check_room(run: RunFolder, recipe: Recipe) -> None:
-    """The same for those. An earlier attempt may have written them, and says so in its status."""
+    """Refuse to overwrite any of `extra_folders`, unless an earlier attempt of ours wrote it."""
     if not (run.exists() and run.has_weights()):
         ours = run.read_status().get("extra_folders", []) if run.exists() else []
         names = [name for name in extra_folders(run, recipe) if name not in ours]
@@ -126,6 +132,9 @@ def check_same_run(run: RunFolder, recipe: Recipe, sources: Mapping[str, Source]
         for key in ("train", "val")
         if fingerprints.get(key) != (sources[key].fingerprint if key in sources else None)
     ]
+    code = Path(recipe.model.code or "")
+    if code.is_file() and run.code.is_file() and code.read_bytes() != run.code.read_bytes():
+        changed.append(f"the content of model.code has changed from the run's copy, {run.code}")
     status = run.read_status()
     if run.has_weights() and starting_weights(recipe) not in (None, status["starting_weights"]):
         if status["state"] == "finished":
@@ -148,6 +157,8 @@ def check_same_run(run: RunFolder, recipe: Recipe, sources: Mapping[str, Source]
 def _harmless(key: str, before: Recipe, old: Any, new: Any) -> bool:
     if key in MAY_CHANGE or key in ("data.train", "data.val"):  # data is compared by content
         return True
+    if key == "model.code":  # so is code
+        return bool(old and new)
     if key in ("init_from", "tokenizer") and old and new:  # the folder has moved
         return Path(old).is_absolute() and not Path(old).exists()
     if key == "grpo.reward" and old and new:

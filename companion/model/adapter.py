@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,10 +17,11 @@ from companion.errors import CompanionError
 from companion.files import read_json, write_json
 from companion.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from companion.model.lora import adapters
+from companion.model.parts import EMBEDDING, HEAD, layer_of
 from companion.model.reward import RewardModel
+from companion.model.trial import stored_name
 
 PREFIX = "base_model.model."
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 OUR_ROWS, THEIR_ROWS = ".token_rows", ".token_adapter.trainable_tokens_delta"
 NOT_A_WHOLE_WEIGHT = re.compile("lora_|trainable_tokens|modules_to_save|original_module")
 # peft's variants of LoRA, under which the weight that results is not W + scale·B·A.
@@ -59,7 +60,7 @@ def save_adapter(model: nn.Module, folder: str | Path, base: str | Path) -> None
         "inference_mode": True,
     }
     weights = {
-        PREFIX + name.replace(OUR_ROWS, THEIR_ROWS): weight.detach().contiguous()
+        _key_of(model, name): weight.detach().contiguous()
         for name, weight in model.named_parameters()
         if ".lora_" in name or name == "score.weight" or name.endswith(OUR_ROWS)
     }
@@ -69,20 +70,35 @@ def save_adapter(model: nn.Module, folder: str | Path, base: str | Path) -> None
     shutil.copymode(folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS)
 
 
+def _key_of(model: nn.Module, name: str) -> str:
+    """What peft calls a weight."""
+    return PREFIX + _stored_name(model, name).replace(OUR_ROWS, THEIR_ROWS)
+
+
+def _stored_name(model: Any, name: str) -> str:
+    """Rows that a tied head shares go by the embedding's name, whichever layer came first."""
+    if name.endswith(OUR_ROWS) and model.config.tie_embeddings:
+        return EMBEDDING.replace(".weight", OUR_ROWS)
+    return stored_name(model, name)
+
+
 def token_indices(model: nn.Module) -> list[int] | dict[str, list[int]] | None:
     """As peft's config has them: a list for the embedding and a head tied to it, else a dict."""
-    layers = [n.removesuffix(OUR_ROWS) for n, _ in model.named_parameters() if n.endswith(OUR_ROWS)]
-    ids: dict[str, Any] = {n.rpartition(".")[2]: model.get_submodule(n).token_ids for n in layers}
+    ids: dict[str, Any] = {}
+    for name, _ in model.named_parameters():
+        if name.endswith(OUR_ROWS):
+            layer = _stored_name(model, name).split(".")[-2]
+            ids[layer] = layer_of(model, name).token_ids
     return ids if len(ids) > 1 else ids.get("embed_tokens")
 
 
 def restore_adapter(model: nn.Module, folder: Path, stored: dict[str, Tensor]) -> None:
     """Put what `save_adapter` wrote into a model that has adapters of the same shape."""
-    stored = {k.removeprefix(PREFIX).replace(THEIR_ROWS, OUR_ROWS): w for k, w in stored.items()}
-    wanted = {name: w.shape for name, w in model.named_parameters() if w.requires_grad}
-    if wanted != {name: weight.shape for name, weight in stored.items()}:
+    trained = {_key_of(model, name): w for name, w in model.named_parameters() if w.requires_grad}
+    if {k: w.shape for k, w in trained.items()} != {k: w.shape for k, w in stored.items()}:
         raise CompanionError(f"The adapter in {folder} does not have this run's rank and targets.")
-    model.load_state_dict(stored, strict=False)
+    for key, weight in trained.items():
+        weight.data.copy_(stored[key])
 
 
 def merge_adapter(weights: dict[str, Tensor], folder: Path, stored: dict[str, Tensor]) -> None:
@@ -117,7 +133,8 @@ def merge_adapter(weights: dict[str, Tensor], folder: Path, stored: dict[str, Te
     indices = config.get("trainable_token_indices") or {}
     for layer, ids in (indices if isinstance(indices, dict) else {"embed_tokens": indices}).items():
         name = HEAD if layer.endswith("lm_head") else EMBEDDING
-        if (rows := stored.get(name.replace(".weight", THEIR_ROWS))) is not None:
+        rows = stored.get(name.replace(".weight", THEIR_ROWS))
+        if rows is not None:
             for each in {name, HEAD} if tied else {name}:
                 weights[each] = weights[each].index_copy(
                     0, torch.tensor(ids), rows.to(weights[each])
@@ -144,19 +161,17 @@ def plain_lora_config(folder: Path) -> dict[str, Any]:
     if config.get("init_lora_weights", True) not in LEAVE_THE_BASE_ALONE:
         lacking.append(f"init_lora_weights={config['init_lora_weights']}")
     if lacking:
-        _refuse(folder, ", ".join(lacking))
+        raise CompanionError(
+            f"The adapter in {folder} uses {', '.join(lacking)}, which our LoRA does not have. "
+            "Merge it with peft's merge_and_unload(), and load the result."
+        )
     return config
 
 
 def target_modules(model: nn.Module, chosen: Collection[str]) -> list[str]:
     """How peft names those layers: by kind, as in `q_proj`, if that takes in no others."""
+    chosen = [stored_name(model, name) for name in chosen]
+    every = [stored_name(model, name) for name, _ in model.named_modules()]
     kinds = {name.rpartition(".")[2] for name in chosen}
-    alike = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in kinds]
+    alike = [name for name in every if name.rpartition(".")[2] in kinds]
     return sorted(kinds if len(alike) == len(chosen) else chosen)
-
-
-def _refuse(folder: Path, feature: str) -> NoReturn:
-    raise CompanionError(
-        f"The adapter in {folder} uses {feature}, which our LoRA does not have. Merge it with "
-        "peft's merge_and_unload(), and load the result."
-    )

@@ -1,11 +1,8 @@
-"""Import bitsandbytes so that it runs no code from the hub.
+"""QLoRA's frozen matrices: 4 bits for each weight, and one scale for every 64 weights.
 
-Left alone, it downloads a kernel through the `kernels` package and runs it: as it is imported on a
-CPU with AVX-512 BF16, and at its first use on a recent Mac. It works without either.
-
-QLoRA's frozen matrices: 4 bits for each weight, and one scale for every 64 weights.
-
-The kernels are bitsandbytes', which has them for CPUs, CUDA and ROCm.
+The kernels come from bitsandbytes, which has them for CPUs, CUDA and ROCm. Left alone, it downloads
+a kernel through the `kernels` package and runs it: when it is imported on a CPU with AVX-512 BF16,
+and at its first use on a recent Mac. It works without either, so we import it with both turned off.
 """
 
 import logging
@@ -22,7 +19,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from companion.errors import require
-from companion.model.parts import is_under
+from companion.model.parts import is_in_a_block
+
+BLOCK = 64
 
 
 @cache
@@ -55,9 +54,6 @@ def _hidden(name: str) -> Iterator[None]:
             sys.modules[name] = loaded
 
 
-BLOCK = 64
-
-
 class NF4Linear(nn.Module):
     """The matrix is unpacked for each product, forward and backward, and never kept."""
 
@@ -72,11 +68,13 @@ class NF4Linear(nn.Module):
         )
         self.register_buffer("codes", codes)
         self.register_buffer("scales", state.absmax)
+        self.bias = linear.bias
 
     def forward(self, x: Float[Tensor, "... inputs"]) -> Float[Tensor, "... outputs"]:
         if torch.is_autocast_enabled(x.device.type):  # autocast does not know this kernel
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        return bitsandbytes().matmul_4bit(x, self.codes, self._state(x.dtype))
+        y = bitsandbytes().matmul_4bit(x, self.codes, self._state(x.dtype))
+        return y if self.bias is None else y + self.bias.to(y.dtype)
 
     def dequantized(self) -> Float[Tensor, "outputs inputs"]:
         return bitsandbytes().functional.dequantize_4bit(self.codes, self._state(torch.float32))
@@ -90,6 +88,6 @@ class NF4Linear(nn.Module):
 
 def quantize_blocks(model: nn.Module) -> None:
     """Round every matrix in the blocks. The embeddings, the norms and the head stay as they are."""
-    for name in [name for name, _ in model.named_modules() if is_under(name, "layers")]:
-        if isinstance(layer := model.get_submodule(name), nn.Linear):
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.Linear) and is_in_a_block(name):
             model.set_submodule(name, NF4Linear(layer))

@@ -115,6 +115,7 @@ FIXED = {
     "mlp_bias": False,
 }
 
+OWN_TYPE = "companion_own_code"  # the `model_type` of a model that is not a Llama
 ORIGINAL = "original_max_position_embeddings"
 
 
@@ -137,6 +138,8 @@ def to_transformers(config: LlamaConfig) -> dict[str, Any]:
 def from_transformers(stored: dict[str, Any]) -> LlamaConfig:
     """Read a `config.json`. A feature that this model lacks is refused by name."""
     values = TRANSFORMERS_DEFAULTS | {k: v for k, v in stored.items() if v is not None}
+    if values.get("model_type") == OWN_TYPE:
+        del values["model_type"]
     rope = values.get("rope_scaling") or values.get("rope_parameters") or {}
     if not isinstance(rope, dict):
         raise CompanionError(
@@ -146,7 +149,8 @@ def from_transformers(stored: dict[str, Any]) -> LlamaConfig:
     values |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if rope.get(key)}
 
     lacking = [f"{key}={values[key]}" for key in FIXED if values.get(key, FIXED[key]) != FIXED[key]]
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) not in ("default", *KINDS):
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind not in ("default", *KINDS):
         lacking.append(f"rope_scaling (rope_type={kind})")
     if values.get("partial_rotary_factor", 1) != 1:
         lacking.append("partial_rotary_factor")

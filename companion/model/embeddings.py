@@ -13,7 +13,9 @@ from torch import Tensor
 
 from companion.errors import CompanionError
 from companion.files import read_json, write_json
+from companion.hub import OWN_WEIGHTS
 from companion.model.folder import INDEX, read_tensors, weight_files
+from companion.recipe.schema import CODE_FILE
 
 Pieces = Mapping[int, Sequence[int]]  # for each new token's id, the old ids that spell it
 
@@ -67,7 +69,11 @@ def copy_with_new_rows(folder: Path, out: Path, pieces: Pieces) -> None:
             elif weight.shape[:-1] == (rows,) and not IN_A_BLOCK_OR_BY_POSITION.search(key):
                 raise _unknown_layout(config, f"{key} may hold a row for each token")
         name = f"model-{i:05}-of-{len(files):05}" if len(files) > 1 else "model"
-        save_file(weights, target := out / f"{name}.safetensors", metadata={"format": "pt"})
+        target = out / f"{name}.safetensors"
+        if file.name == OWN_WEIGHTS:
+            target = out / OWN_WEIGHTS
+            shutil.copyfile(folder / CODE_FILE, out / CODE_FILE)
+        save_file(weights, target, metadata={"format": "pt"})
         shutil.copymode(out / "config.json", target)
         where |= dict.fromkeys(weights, target.name)
         size += sum(weight.nbytes for weight in weights.values())

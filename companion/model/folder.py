@@ -1,12 +1,15 @@
-"""Read and write the weights and config of a stock Llama folder.
+"""Read and write a model's folder: its config and its weights.
 
-Build a model that has shapes and no numbers, for weights that come from somewhere else.
+A model that computes what a Llama computes is saved as a stock `LlamaForCausalLM`. Any other is
+saved with its code, and under names that Transformers does not know, so that nothing can take it
+for a Llama.
 """
 
 import pickle
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,29 +21,26 @@ from torch.overrides import TorchFunctionMode
 
 from companion.errors import CompanionError
 from companion.files import read_json, write_json
-from companion.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, base_of, find_config, find_model
-from companion.model.adapter import EMBEDDING, HEAD, merge_adapter, vocabulary_size
-from companion.model.config import LlamaConfig, from_transformers, to_transformers
-from companion.model.llama import Llama, Trunk
+from companion.hub import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    OWN_WEIGHTS,
+    base_of,
+    find_config,
+    find_model,
+)
+from companion.model.adapter import merge_adapter, vocabulary_size
+from companion.model.code import Code, read_code
+from companion.model.config import OWN_TYPE, LlamaConfig, from_transformers, to_transformers
+from companion.model.int8 import Int8Linear
+from companion.model.llama import Llama
+from companion.model.parts import EMBEDDING, HEAD
 from companion.model.reward import ARCHITECTURE, RewardModel
-
-
-@contextmanager
-def shapes_only() -> Iterator[None]:
-    with torch.device("meta"), _NoRandomStart():
-        yield
-
-
-class _NoRandomStart(TorchFunctionMode):
-    """To draw no numbers for a meta tensor, PyTorch imports its compiler, which takes seconds."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__module__", None) == "torch.nn.init":
-            return args[0] if args else kwargs["tensor"]
-        return func(*args, **kwargs or {})
-
+from companion.model.trial import build, stored_name, verdict_of
+from companion.recipe.schema import CODE_FILE
 
 INDEX = "model.safetensors.index.json"
+OWN_ARCHITECTURES = {False: "OwnCodeForCausalLM", True: "OwnCodeForSequenceClassification"}
 
 
 def load_config(name: str | Path) -> LlamaConfig:
@@ -51,6 +51,12 @@ def load_config(name: str | Path) -> LlamaConfig:
     return config
 
 
+def code_file(name: str | Path) -> Path | None:
+    """The code that a model needs, or None for a Llama. An adapter needs that of its base."""
+    config = find_config(name)
+    return config.with_name(CODE_FILE) if read_json(config).get("model_type") == OWN_TYPE else None
+
+
 def stored_dtype(name: str | Path) -> str:
     config = read_json(find_config(name))
     return config.get("dtype") or config.get("torch_dtype") or "float32"
@@ -59,58 +65,100 @@ def stored_dtype(name: str | Path) -> str:
 def is_reward_model(name: str | Path) -> bool:
     if base_of(folder := find_model(name)):
         return read_json(folder / ADAPTER_CONFIG).get("task_type") == "SEQ_CLS"
-    return ARCHITECTURE in (read_json(folder / "config.json").get("architectures") or [])
+    architectures = read_json(folder / "config.json").get("architectures") or []
+    return ARCHITECTURE in architectures or OWN_ARCHITECTURES[True] in architectures
 
 
-def load_model(name: str | Path, dtype: torch.dtype = torch.float32, **changes: Any) -> Llama:
+def load_model(
+    name: str | Path, dtype: torch.dtype = torch.float32, trust_code: bool = False, **changes: Any
+) -> Llama:
     """Load a model folder, a run, a checkpoint or a hub model, on the CPU and in eval mode.
 
     `changes` overrides fields of the config, as in `attention="plain"`. A LoRA adapter is merged
-    into its base.
+    into its base. `trust_code` lets a folder's code run though you have not trained it here.
     """
-    return open_model(name, dtype, **changes)
+    return open_model(name, dtype, code_of(name, trust_code), **changes)
 
 
-def open_model(name: str | Path, dtype: torch.dtype | None, **changes: Any) -> Llama:
-    """The same. With no `dtype`, the weights are as stored, and may be views of their files."""
+def code_of(name: str | Path, trust_code: bool = False) -> Code | None:
+    file = code_file(find_model(name))
+    return read_code(file, trust_code) if file else None
+
+
+def open_model(
+    name: str | Path, dtype: torch.dtype | None, code: Code | None, **changes: Any
+) -> Llama:
+    """Put a folder's weights into our model, or into the one that `code` defines.
+
+    With no `dtype`, the weights are as stored, and may be views of their files.
+    """
     folder = find_model(name)
     if is_reward_model(folder):
         raise CompanionError(
             f"{name} is a reward model. It scores replies, and cannot write or predict text."
         )
-    config = LlamaConfig(**vars(load_config(folder)) | changes)
+    config = replace(load_config(folder), **changes)
     weights = _read_weights(folder, dtype)
-    if config.tie_embeddings and (stored := weights.get(EMBEDDING, weights.get(HEAD))) is not None:
-        # Like Transformers, believe the weights if they differ where the config says tied.
-        head = weights.setdefault(HEAD, stored)
-        config.tie_embeddings = head is stored or torch.equal(head, stored)
-        weights[EMBEDDING] = stored
+    table = weights.get(EMBEDDING, weights.get(HEAD))
+    if not config.tie_embeddings or table is None:
+        return _filled(_unfilled(config, code), weights, folder)
 
-    with shapes_only():  # the weights that we read become the parameters
-        model = Llama(config)
-    _check_weights(folder, weights, model.state_dict())
-    model.load_state_dict(weights, assign=True)
-    if config.tie_embeddings:
-        model.lm_head.weight = model.model.embed_tokens.weight
-    return model.eval()
+    # Like Transformers, believe the weights if they differ where the config says tied.
+    weights[EMBEDDING], head = table, weights.pop(HEAD, table)
+    config.tie_embeddings = head is table or torch.equal(head, table)
+    model = _unfilled(config, code)
+    if not model.config.tie_embeddings:  # a reader's model may have a head of its own in any case
+        weights[HEAD] = head.clone()
+    return _filled(model, weights, folder)
 
 
-def load_reward_model(name: str | Path, **changes: Any) -> RewardModel:
+def load_reward_model(name: str | Path, code: Code | None = None, **changes: Any) -> RewardModel:
     """The same for a `LlamaForSequenceClassification` with one label, in float32."""
     folder = find_model(name)
     if not is_reward_model(folder):
         raise CompanionError(f"{name} is not a reward model. Train one with objective=reward.")
-    config = LlamaConfig(**vars(load_config(folder)) | changes)
+    config = replace(load_config(folder), **changes)
     own = folder / "generation_config.json"  # where a run's adapter has its padding
     settings = read_json(own if base_of(folder) and own.exists() else find_config(folder))
-    pad_id = settings.get("pad_token_id") or 0
     weights = _read_weights(folder, torch.float32)
     weights.pop(HEAD, None)  # an adapter's base may be a language model
+    llama = _unfilled(config, code or code_of(folder))
+    return _filled(RewardModel(llama, settings.get("pad_token_id") or 0), weights, folder)
+
+
+def _unfilled(config: LlamaConfig, code: Code | None) -> Llama:
+    if code:  # it may compute tables of its own as it is built, so it needs real tensors
+        return build(config, code)
     with shapes_only():
-        model = RewardModel(Trunk(config), pad_id)
-    _check_weights(folder, weights, model.state_dict())
-    model.load_state_dict(weights, assign=True)
+        return Llama(config)
+
+
+def _filled(model: Any, weights: dict[str, Tensor], folder: Path) -> Any:
+    """The model in eval mode, with the tensors that were read as its weights."""
+    wanted = _stored_weights(model)
+    verdict = verdict_of(model)
+    _check_weights(folder, weights, wanted, verdict.code.path if verdict else "its config.json")
+    for key, tensor in wanted.items():
+        value = weights[key]
+        if isinstance(tensor, torch.nn.Parameter):
+            value = torch.nn.Parameter(value, tensor.requires_grad)
+        torch.utils.swap_tensors(tensor, value)  # in place, so weights that are tied stay tied
+    if verdict:  # for the buffers that are not stored
+        model.to(next(model.parameters()).dtype)
     return model.eval()
+
+
+def _stored_weights(model: Any) -> dict[str, Tensor]:
+    """The tensors that a folder holds, by their names there. One with two names is held once."""
+    verdict = verdict_of(model)
+    tensors = model.state_dict(keep_vars=True)
+    if verdict and verdict.is_llama:  # its buffers, such as a mask, are no part of a Llama
+        tensors = dict(model.named_parameters(remove_duplicate=False))
+    named = {stored_name(model, name): tensor for name, tensor in tensors.items()}
+    names: dict[Tensor, str] = {}
+    for name in sorted(named, key=lambda name: name == HEAD):  # a tied head gives way
+        names.setdefault(named[name], name)
+    return {name: tensor for tensor, name in names.items()}
 
 
 def save_model(
@@ -118,52 +166,63 @@ def save_model(
 ) -> None:
     """Write `config.json` and the weights, in several files if they pass `max_shard_bytes`."""
     folder = Path(folder)
-    weights = model.state_dict()
-    if any(key.endswith(("lora_A.weight", ".codes", ".token_rows")) for key in weights):
+    if any(key.endswith(("lora_A.weight", ".codes", ".token_rows")) for key in model.state_dict()):
         raise CompanionError("This model has adapters or 4-bit weights. Save merged(model).")
-    if any(weight.dtype == torch.uint8 for weight in weights.values()):
+    if any(isinstance(layer, Int8Linear) for layer in model.modules()):
         raise CompanionError(
             "A model in int8 cannot be saved. Load it with another dtype or, for a file in 8 bits, "
             "use `companion export --format gguf --dtype q8_0`."
         )
-    folder.mkdir(parents=True, exist_ok=True)
+    weights = {key: weight.detach().contiguous() for key, weight in _stored_weights(model).items()}
     config = to_transformers(model.config)
+    config["dtype"] = str(weights[EMBEDDING].dtype).removeprefix("torch.")
     if isinstance(model, RewardModel):
         labels = {"id2label": {0: "reward"}, "label2id": {"reward": 0}}
         config |= {"architectures": [ARCHITECTURE], "pad_token_id": model.pad_id, **labels}
-    elif model.config.tie_embeddings:
-        del weights[HEAD]
 
+    folder.mkdir(parents=True, exist_ok=True)
+    verdict = verdict_of(model)
+    if verdict and not verdict.is_llama:
+        architecture = OWN_ARCHITECTURES[isinstance(model, RewardModel)]
+        config |= {"model_type": OWN_TYPE, "architectures": [architecture]}
+        (folder / CODE_FILE).write_bytes(verdict.code.source)
+        files = {OWN_WEIGHTS: weights}
+    else:
+        files = _shards(weights, max_shard_bytes)
+
+    patterns = ("model.safetensors*", "model-*-of-*.safetensors", OWN_WEIGHTS)
+    earlier = [file for pattern in patterns for file in folder.glob(pattern)]
+    for file, shard in files.items():
+        save_file(shard, folder / file, metadata={"format": "pt"})
+    for stale in earlier:
+        if stale.name not in files:
+            stale.unlink()
+    if len(files) > 1:
+        where = {key: file for file, shard in files.items() for key in shard}
+        size = sum(weight.nbytes for weight in weights.values())
+        write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": where})
+    write_json(folder / "config.json", config)
+    for file in files:  # safetensors leaves them readable by their owner alone
+        shutil.copymode(folder / "config.json", folder / file)
+
+
+def _shards(weights: dict[str, Tensor], most_bytes: int) -> dict[str, dict[str, Tensor]]:
+    """The weights for each file, by the file's name."""
     shards: list[dict[str, Tensor]] = [{}]
     for key, weight in weights.items():
         used = sum(stored.nbytes for stored in shards[-1].values())
-        if used and used + weight.nbytes > max_shard_bytes:
+        if used and used + weight.nbytes > most_bytes:
             shards.append({})
-        shards[-1][key] = weight.contiguous()
-
-    names = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
+        shards[-1][key] = weight
     if len(shards) == 1:
-        names = ["model.safetensors"]
-    earlier = [*folder.glob("model.safetensors*"), *folder.glob("model-*-of-*.safetensors")]
-    for file, shard in zip(names, shards, strict=True):
-        save_file(shard, folder / file, metadata={"format": "pt"})
-    for stale in earlier:
-        if stale.name not in names:
-            stale.unlink()
-    if len(shards) > 1:
-        where = {key: file for file, shard in zip(names, shards, strict=True) for key in shard}
-        size = sum(weight.nbytes for weight in weights.values())
-        write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": where})
-
-    dtype = str(weights[EMBEDDING].dtype).removeprefix("torch.")
-    write_json(folder / "config.json", config | {"dtype": dtype})
-    for file in names:  # safetensors leaves them readable by their owner alone
-        shutil.copymode(folder / "config.json", folder / file)
+        return {"model.safetensors": weights}
+    count = len(shards)
+    return {f"model-{i:05}-of-{count:05}.safetensors": s for i, s in enumerate(shards, start=1)}
 
 
 def weight_files(folder: Path) -> list[Path]:
     adapter = (ADAPTER_WEIGHTS, "adapter_model.bin")
-    names = adapter if base_of(folder) else ("model.safetensors", "pytorch_model.bin")
+    names = adapter if base_of(folder) else ("model.safetensors", "pytorch_model.bin", OWN_WEIGHTS)
     for name in names:
         if (folder / name).exists():
             return [folder / name]
@@ -173,7 +232,8 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def _read_weights(folder: Path, dtype: torch.dtype | None) -> dict[str, Tensor]:
-    if not (base := base_of(folder)):
+    base = base_of(folder)
+    if not base:
         return read_tensors(folder, dtype)
     dtype = dtype or torch.float32
     weights = read_tensors(find_model(base), dtype)
@@ -201,11 +261,14 @@ def read_tensors(folder: Path, dtype: torch.dtype | None) -> dict[str, Tensor]:
         for key, weight in stored.items():
             if not key.endswith("rotary_emb.inv_freq"):  # old folders store RoPE's constants
                 # The copy lets go of the file, which may then be deleted or overwritten.
-                weights[key] = weight.to(dtype, copy=True) if dtype else weight
+                kind = dtype if weight.is_floating_point() else weight.dtype
+                weights[key] = weight.to(kind, copy=True) if dtype else weight
     return weights
 
 
-def _check_weights(folder: Path, found: dict[str, Tensor], wanted: dict[str, Tensor]) -> None:
+def _check_weights(
+    folder: Path, found: dict[str, Tensor], wanted: dict[str, Tensor], wanted_by: str | Path
+) -> None:
     missing = [key for key in wanted if key not in found]
     unexpected = [key for key in found if key not in wanted]
     misshapen = [
@@ -219,9 +282,29 @@ def _check_weights(folder: Path, found: dict[str, Tensor], wanted: dict[str, Ten
         for kind, keys in kinds.items()
         if keys
     ]
-    if prefix := next((k.removesuffix(EMBEDDING) for k in unexpected if k.endswith(EMBEDDING)), ""):
-        lines.append(f"The keys carry the prefix `{prefix}`. Unwrap the model before saving it.")
+    for key in unexpected:
+        if key.endswith(EMBEDDING):
+            prefix = key.removesuffix(EMBEDDING)
+            lines.append(
+                f"The keys carry the prefix `{prefix}`. Unwrap the model before saving it."
+            )
     if lines:
         raise CompanionError(
-            f"The weights in {folder} do not fit its config.json.\n  " + "\n  ".join(lines)
+            f"The weights in {folder} do not fit {wanted_by}.\n  " + "\n  ".join(lines)
         )
+
+
+@contextmanager
+def shapes_only() -> Iterator[None]:
+    """Build a model that has shapes and no numbers, for weights that come from somewhere else."""
+    with torch.device("meta"), _NoRandomStart():
+        yield
+
+
+class _NoRandomStart(TorchFunctionMode):
+    """Skips `nn.init`. On a meta tensor it would import PyTorch's compiler, which takes seconds."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__module__", None) == "torch.nn.init":
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs or {})

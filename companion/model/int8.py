@@ -11,8 +11,7 @@ Those inputs meet a few outsize weights, which would coarsen the codes of their 
 output's weights are first divided by the largest of them, its *size*, and its sum multiplied back.
 """
 
-from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 
 import torch
 from jaxtyping import Float, UInt8
@@ -24,8 +23,6 @@ TILE = 96  # as many sums as the kernel can keep in an AVX2 processor's register
 FEW_ROWS = 16  # with more, it is quicker to unpack the matrix once for all of them
 
 Table = UInt8[Tensor, "tiles inputs TILE+8"]
-Multiply = Callable[[], Float[Tensor, "B outputs"]]
-Scratch = dict[tuple[int, ...], Tensor]  # by shape
 
 
 class Int8Linear(nn.Module):
@@ -45,7 +42,7 @@ class Int8Linear(nn.Module):
                 "A model in int8 cannot be trained. Load it with another dtype or, to train on "
                 "small weights, set lora.quantize=nf4."
             )
-        y = multiplier(self.weight, x.reshape(-1, self.in_features), self.out_features)()
+        y = multiply(self.weight, x.reshape(-1, self.in_features))[:, : self.out_features]
         return y.mul_(self.sizes).reshape(*x.shape[:-1], self.out_features)
 
 
@@ -59,7 +56,8 @@ def quantize(
     for start, tiles in zip(range(0, outputs, step * TILE), table.split(step), strict=True):
         rows = slice(start, start + step * TILE)
         part = weight[rows].float() if sizes is None else weight[rows] / sizes[rows, None]
-        if spare := -len(part) % TILE:  # copies fill the last tile, and widen no range
+        spare = -len(part) % TILE
+        if spare:  # fill the last tile with copies of a row, which leave its range as it is
             part = torch.cat([part, part[-1:].expand(spare, -1)])
         part = part.reshape(-1, TILE, inputs)
         least = part.amin(dim=1, keepdim=True)
@@ -78,40 +76,21 @@ def unpack(table: Table) -> Float[Tensor, "inputs outputs"]:
     return weights.mul_(numbers[..., -2:-1]).add_(numbers[..., -1:]).flatten(1)
 
 
-def multiplier(
-    table: Table, x: Float[Tensor, "B inputs"], outputs: int, scratch: Scratch | None = None
-) -> Multiply:
-    """Each call multiplies what is then in `x`. It holds views of the table, and no copy.
-
-    Multipliers that never run at the same time can share a `scratch`, which starts empty.
-    """
+def multiply(table: Table, x: Float[Tensor, "B inputs"]) -> Float[Tensor, "B tiles*TILE"]:
+    """`x` times the matrix, with the spare outputs of its last tile."""
     few = 0 < len(x) <= FEW_ROWS and x.is_cpu and x.dtype == torch.float32
-    if few and has_kernel():
-        multiply = by_bags(table, x, {} if scratch is None else scratch)
-    else:
-        multiply = partial(by_unpacking, table, x)
-    return (lambda: multiply()[:, :outputs]) if outputs % TILE else multiply
+    return by_bags(table, x) if few and has_kernel() else by_unpacking(table, x)
 
 
-def by_bags(table: Table, x: Float[Tensor, "B inputs"], scratch: Scratch) -> Multiply:
+def by_bags(table: Table, x: Float[Tensor, "B inputs"]) -> Float[Tensor, "B tiles*TILE"]:
     tiles, (B, inputs) = len(table), x.shape
-    if (shape := (tiles, B, inputs)) not in scratch:
-        scratch[shape] = x.new_empty(shape)
-    factors = scratch[shape]
-    kernel = partial(
-        torch.ops.quantized.embedding_bag_byte_rowwise_offsets.default,
+    sums = torch.ops.quantized.embedding_bag_byte_rowwise_offsets.default(
         table.flatten(0, 1),
         *_bags(tiles, inputs, B),
-        per_sample_weights=factors.view(-1),
+        per_sample_weights=x.expand(tiles, B, inputs).contiguous().view(-1),
         include_last_offset=True,
     )
-
-    def multiply() -> Tensor:
-        factors.copy_(x)
-        sums = kernel()
-        return sums.view(1, -1) if B == 1 else sums.view(-1, B, TILE).transpose(0, 1).flatten(1)
-
-    return multiply
+    return sums.view(tiles, B, TILE).transpose(0, 1).flatten(1)
 
 
 def by_unpacking(table: Table, x: Float[Tensor, "B inputs"]) -> Float[Tensor, "B tiles*TILE"]:
@@ -129,7 +108,7 @@ def has_kernel() -> bool:
     table, x = quantize(numbers), numbers[:2]
     expected = (x[:, :, None] * unpack(table)).sum(dim=1)
     try:
-        return torch.allclose(by_bags(table, x, {})(), expected, atol=1e-5)
+        return torch.allclose(by_bags(table, x), expected, atol=1e-5)
     except (AttributeError, RuntimeError, TypeError):
         return False
 

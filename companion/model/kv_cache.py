@@ -57,24 +57,17 @@ class PreallocatedCache(KVCache):
     def extend(
         self, layer: int, k: Float[Tensor, "B G T d"], v: Float[Tensor, "B G T d"]
     ) -> tuple[Float[Tensor, "B G S d"], Float[Tensor, "B G S d"]]:
-        new_k, new_v = self.make_room(layer, k)
-        new_k.copy_(k)
-        new_v.copy_(v)
-        return self.keys[layer], self.values[layer]
-
-    def make_room(
-        self, layer: int, like: Float[Tensor, "B G T d"]
-    ) -> tuple[Float[Tensor, "B G T d"], Float[Tensor, "B G T d"]]:
-        """Count T more tokens in, and return where their keys and values must be written."""
-        past, new = self.keys[layer].shape[2] if layer in self.keys else 0, like.shape[2]
-        if layer not in self.rooms or past + new > self.rooms[layer][0].shape[2]:
+        past = self.keys[layer].shape[2] if layer in self.keys else 0
+        length = past + k.shape[2]
+        if layer not in self.rooms or length > self.rooms[layer][0].shape[2]:
             self.rooms[layer] = (
-                _with_room(self.keys.get(layer), like),
-                _with_room(self.values.get(layer), like),
+                _with_room(self.keys.get(layer), k),
+                _with_room(self.values.get(layer), v),
             )
-        self._use(layer, past + new)
         keys, values = self.rooms[layer]
-        return keys.narrow(2, past, new), values.narrow(2, past, new)
+        keys[:, :, past:length], values[:, :, past:length] = k, v
+        self._use(layer, length)
+        return self.keys[layer], self.values[layer]
 
     def select(self, rows: Tensor) -> None:
         for layer, (keys, values) in self.rooms.items():

@@ -8,6 +8,9 @@ The letters in the shapes:
 
 S equals T unless a KV cache holds earlier tokens. Parameters have the names that Transformers
 gives them, so a state dict from either loads in the other.
+
+This is the package's only forward pass: training, generation and evaluation all run it. To try
+other parts, define them under these names in a file of your own, and train with `model.code=FILE`.
 """
 
 import math
@@ -117,7 +120,8 @@ class Attention(nn.Module):
         q, k = apply_rope(q, cos, sin), apply_rope(k, cos, sin)
         if cache is not None:
             k, v = cache.extend(self.layer, k, v)  # B G S d
-        if (group := q.shape[1] // k.shape[1]) > 1:
+        group = q.shape[1] // k.shape[1]
+        if group > 1:
             k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)  # B H S d
 
         attend = fused_attention if self.config.attention == "fused" else plain_attention
@@ -245,4 +249,4 @@ class Llama(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.lm_head.weight.device
+        return next(self.parameters()).device

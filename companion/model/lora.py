@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from companion.errors import CompanionError, did_you_mean
 from companion.model.bnb import NF4Linear
-from companion.model.parts import is_under
+from companion.model.parts import is_in_a_block, is_under
 from companion.model.token_rows import fold_token_rows, has_token_rows
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -52,9 +52,13 @@ def add_lora(
     layers = {
         name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear | NF4Linear) and is_under(name, "layers")
+        if isinstance(layer, nn.Linear | NF4Linear) and is_in_a_block(name)
     }
     chosen = targeted(list(layers), targets)
+    if not chosen:
+        raise CompanionError(
+            "LoRA adapts the nn.Linear layers in a list of blocks. There are none."
+        )
     device = next(model.parameters()).device
     model.requires_grad_(False)
     for name in chosen:
@@ -92,7 +96,7 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
 
 @torch.no_grad()
 def merged(model: Model) -> Model:
-    """A stock model on the CPU, with W + scale·B·A in place of each W."""
+    """A model with no adapters, on the CPU, with W + scale·B·A in place of each W."""
     # deepcopy takes whatever it finds here in place of a copy of its own.
     stand_ins: dict[int, Any] = {id(w): nn.Parameter(w.cpu()) for w in model.parameters()}
     for name, layer in model.named_modules():
@@ -100,6 +104,9 @@ def merged(model: Model) -> Model:
             weight = _whole_matrix(layer)
             plain = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
             plain.weight = nn.Parameter(weight)
+            base = layer.base_layer if isinstance(layer, LoRALinear) else layer
+            if base.bias is not None:
+                plain.bias = stand_ins[id(base.bias)]
             stand_ins[id(layer)] = plain
     stock = deepcopy(model, stand_ins)
     if any(map(has_token_rows, stock.modules())):

@@ -12,7 +12,11 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-TWIN = 0.1  # a row this close to another, beside the usual spread of rows, was never trained
+from companion.errors import CompanionError
+from companion.model.parts import layer_of, tables_of
+
+# A row was never trained if another lies this close to it, as a share of the rows' usual spread.
+TWIN = 0.1
 
 
 class EmbeddingWithRows(nn.Embedding):
@@ -22,12 +26,18 @@ class EmbeddingWithRows(nn.Embedding):
 
 class HeadWithRows(nn.Linear):
     def forward(self, hidden: Float[Tensor, "... D"]) -> Float[Tensor, "... V"]:
-        return F.linear(hidden, matrix_of(self))
+        return F.linear(hidden, matrix_of(self), self.bias)
 
 
 def add_token_rows(model: Any, ids: Sequence[int]) -> None:
     """Give the embedding and the head a parameter, `token_rows`, that stands in for these rows."""
-    embedding, head = model.model.embed_tokens, model.lm_head
+    layers = [layer_of(model, name) for name in tables_of(model)]
+    if list(map(type, layers)) != [nn.Embedding, nn.Linear]:
+        raise CompanionError(
+            "This LoRA run has to train the rows of some new tokens, so the model needs a plain "
+            "nn.Embedding and a plain nn.Linear for its head. Or train it without LoRA."
+        )
+    embedding, head = layers
     embedding.__class__, head.__class__ = EmbeddingWithRows, HeadWithRows
     for layer in (embedding, head):
         layer.token_ids = list(ids)
@@ -50,7 +60,7 @@ def matrix_of(layer: Any) -> Float[Tensor, "V D"]:
 
 def fold_token_rows(model: Any) -> None:
     """The reverse of `add_token_rows`: the rows become a part of new weights."""
-    embedding, head = model.model.embed_tokens, model.lm_head
+    embedding, head = (layer_of(model, name) for name in tables_of(model))
     tied = head.weight is embedding.weight
     for layer, kind in ((embedding, nn.Embedding), (head, nn.Linear)):
         layer.weight = nn.Parameter(matrix_of(layer))

@@ -10,18 +10,35 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from charset_normalizer import from_path
 from pydantic import ValidationError
 
 from companion.errors import CompanionError, did_you_mean
-from companion.recipe.schema import EMBEDDED_CORPORA, SECTIONS, Recipe, flatten, split_reward
+from companion.recipe.schema import (
+    CODE_FILE,
+    EMBEDDED_CORPORA,
+    SECTIONS,
+    Recipe,
+    flatten,
+    split_reward,
+)
 
 BUILTIN = Path(__file__).parent / "builtin"
 KEYS = [
     *(key for key in Recipe.model_fields if key not in SECTIONS),
     *(f"{name}.{key}" for name, section in SECTIONS.items() for key in section.model_fields),
 ]
-PATH_KEYS = ("init_from", "tokenizer", "model.config", "deepspeed_config", "data.train", "data.val")
+PATH_KEYS = (
+    "init_from",
+    "tokenizer",
+    "model.code",
+    "model.config",
+    "deepspeed_config",
+    "data.train",
+    "data.val",
+)
 DEEPSPEED_KEYS = ("zero_stage", "offload_optimizer", "deepspeed_config")
+ENCODINGS = ["utf_8", "utf_16", "cp1252", "gb18030"]  # those that editors save a recipe in
 # What other trainers call our keys.
 OTHER_NAMES = {
     "learning_rate": "lr",
@@ -54,6 +71,9 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
 
     if not builtin:
         settings = _anchor_paths(settings, [Path.cwd(), path.parent])
+        is_a_runs = path.name == "recipe.yaml" and path.with_name("status.json").exists()
+        if is_a_runs and settings.get("model.code"):  # a run goes on with its own copy
+            settings["model.code"] = str(path.with_name(CODE_FILE).absolute())
     elif settings["data.train"] in EMBEDDED_CORPORA and Path(settings["data.train"]).exists():
         settings["data.train"] += ":train"  # ours, and not the user's folder of that name
     given = _anchor_paths(given, [Path.cwd()])
@@ -97,20 +117,15 @@ class _NoRepeats(yaml.SafeLoader):
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            from charset_normalizer import from_bytes
-
-            text = str(from_bytes(data, cp_isolation=["utf_16", "cp1252", "gb18030"]).best())
+        text = str(from_path(path, cp_isolation=ENCODINGS).best())
         # Text copied from a web page has no-break spaces, which YAML does not take for spaces.
         nested = yaml.load(text.replace(":\xa0", ": "), _NoRepeats)
     except (yaml.YAMLError, RecursionError) as error:
         raise CompanionError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(nested, dict):
         raise CompanionError(f"{path} is not a recipe. It should have lines such as `steps: 100`.")
-    if isinstance(section := nested.get("data"), dict) and type(section.get("columns")) is dict:
+    section = nested.get("data")
+    if isinstance(section, dict) and isinstance(section.get("columns"), dict):
         section["columns"] = [f"{part}={column}" for part, column in section["columns"].items()]
     return flatten({key: value for key, value in nested.items() if value is not None})
 
@@ -159,7 +174,8 @@ def _anchor_paths(settings: dict[str, Any], folders: list[Path]) -> dict[str, An
     anchored = {
         key: anchor(value) if key in PATH_KEYS else value for key, value in settings.items()
     }
-    if isinstance(reward := settings.get("grpo.reward"), str) and reward != "answer":
+    reward = settings.get("grpo.reward")
+    if isinstance(reward, str) and reward != "answer":
         path, function = split_reward(reward)
         anchored["grpo.reward"] = anchor(path) + ("" if function is None else f":{function}")
     return anchored

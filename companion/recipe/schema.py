@@ -1,16 +1,34 @@
-"""The recipe: every setting of a run. The descriptions here become the book's reference.
-
-The kinds of value that a recipe holds, and the ways in which people may write them.
-
-The recipe's `data` section. The descriptions here become the book's reference.
-
-The recipe's `lora`, `dpo` and `grpo` sections. The descriptions become the book's reference.
-"""
+"""The recipe: every setting of a run. The descriptions here become the book's reference."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+
+
+class Objective(NamedTuple):
+    code: str  # its file and class in train/objectives/
+    title: str  # for a model card
+    reads: Literal["text", "conversations", "pairs", "prompts"] = "conversations"
+    needs_reference: bool = False  # a frozen copy of the starting model
+
+
+OBJECTIVES = {
+    "pretrain": Objective("next_token:NextToken", "Next-token prediction", "text"),
+    "sft": Objective("next_token:NextToken", "Supervised fine-tuning"),
+    "reward": Objective("reward:BradleyTerry", "Reward modelling", "pairs"),
+    "dpo": Objective("dpo:DPO", "DPO", "pairs", needs_reference=True),
+    "grpo": Objective("grpo:GRPO", "GRPO", "prompts", needs_reference=True),
+}
+BACKENDS = {  # each with its file and class in train/backends/
+    "ddp": "ddp:DDP",
+    "fsdp": "fsdp:FSDP",
+    "deepspeed": "deepspeed:DeepSpeed",
+}
+CODE_FILE = "model_code.py"  # the copy of `model.code` in a run, or in a model that needs it
+EMBEDDED_CORPORA = ("stories", "python-docs")
+SHAPE_DEFAULTS = {"dim": 128, "n_layers": 3, "n_heads": 4}
+DEFAULT_VOCAB_SIZE = 2048
 
 
 def _whole(value: Any) -> Any:
@@ -70,9 +88,6 @@ class Section(BaseModel):
         allow_inf_nan=False,
         use_attribute_docstrings=True,
     )
-
-
-EMBEDDED_CORPORA = ("stories", "python-docs")
 
 
 class DataSettings(Section):
@@ -139,11 +154,9 @@ def split_reward(name: str) -> tuple[str, str | None]:
     return (f"{stem}.py", function) if colon else (name, None)
 
 
-SHAPE_DEFAULTS = {"dim": 128, "n_layers": 3, "n_heads": 4}
-DEFAULT_VOCAB_SIZE = 2048
-
-
 class ModelSettings(Section):
+    code: Name | None = None
+    """A Python file. What it defines among the names of `llama.py` takes the place of ours."""
     config: Name | None = None
     """With `trainer=transformers`: a model whose architecture to train from random weights."""
     dim: Count | None = None
@@ -176,11 +189,11 @@ class ModelSettings(Section):
     def shape(self) -> dict[str, Any]:
         """The settings, of those that were given, that a trained model cannot change."""
         free = {"config", "rope_scaling", "rope_factor", "embedding_scale", "dropout", "attention"}
-        return self.model_dump(exclude=free, exclude_none=True)
+        return self.model_dump(exclude={"code", *free}, exclude_none=True)
 
 
 class Recipe(Section):
-    objective: Literal["pretrain", "sft", "reward", "dpo", "grpo"] = "pretrain"
+    objective: Literal[*OBJECTIVES] = "pretrain"  # type: ignore[valid-type]
     """`pretrain` learns every token of a text, and `sft` the answers in conversations. `reward`
     and `dpo` learn from preference pairs, and `grpo` from rewards for its own replies."""
     init_from: Name | None = None
@@ -231,7 +244,7 @@ class Recipe(Section):
 
     trainer: Literal["companion", "transformers"] = "companion"
     """`transformers` hands the run to Transformers' `Trainer`, which takes any causal model."""
-    backend: Literal["auto", "ddp", "fsdp", "deepspeed"] = "auto"
+    backend: Literal["auto", *BACKENDS] = "auto"  # type: ignore[valid-type]
     """`ddp`, `fsdp` or `deepspeed`. `auto` is one plain process on one device, `ddp` on more, and
     `deepspeed` if one of the next three keys is set."""
     zero_stage: Annotated[int, Field(ge=1, le=3)] | None = None
@@ -246,7 +259,7 @@ class Recipe(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is `bfloat16` on CUDA and ROCm (`float16` on older GPUs), and else `float32`."""
     tuned: bool = True
-    """Use the faster, leaner blocks and loss. `false` runs the model file just as it is written."""
+    """Take the loss a few tokens at a time, and allow TF32 on a GPU. `false` is plain PyTorch."""
     compile: bool | Literal["auto"] = False
     """Compile each block with `torch.compile`. It needs a C++ compiler. `auto` does so for a long
     pretraining run on a GPU that can."""
@@ -279,7 +292,8 @@ class Recipe(Section):
             )
         if self.min_lr > self.lr:
             raise ValueError(f"min_lr={self.min_lr} is more than lr={self.lr}")
-        if self.warmup > (length := self.decay_steps or self.steps or math.inf):
+        length = self.decay_steps or self.steps or math.inf
+        if self.warmup > length:
             raise ValueError(f"warmup={self.warmup:g} is longer than the schedule's {length} steps")
         if self.data.split and self.data.val:
             raise ValueError("give either data.split or data.val")
@@ -287,6 +301,10 @@ class Recipe(Section):
             raise ValueError("the first share of data.split is for training, so it cannot be 0")
         if self.model.config and self.trainer != "transformers":
             raise ValueError("model.config needs trainer=transformers")
+        if self.model.code and self.trainer == "transformers":
+            raise ValueError(
+                "Transformers runs its own model, so model.code needs trainer=companion"
+            )
         if self.model.config and self.init_from:
             raise ValueError("init_from brings its own architecture, so leave model.config out")
         if self._has_deepspeed_keys() and self.backend in ("ddp", "fsdp"):
@@ -353,7 +371,9 @@ class Recipe(Section):
 
     @property
     def needs_reference(self) -> bool:
-        return self.objective == "dpo" or (self.objective == "grpo" and self.grpo.kl > 0)
+        if self.objective == "grpo" and not self.grpo.kl:
+            return False
+        return OBJECTIVES[self.objective].needs_reference
 
     @property
     def keeps_base(self) -> bool:

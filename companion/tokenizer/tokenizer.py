@@ -14,7 +14,7 @@ from companion.files import digest, read_json, write_json, write_text
 from companion.hub import find_tokenizer
 from companion.tokenizer import sentencepiece
 from companion.tokenizer.chat import ChatEncoder, Encoded, chatml
-from companion.tokenizer.folder import VOCAB, read_files
+from companion.tokenizer.gpt2 import VOCAB, read_files
 from companion.tokenizer.messages import Message
 
 # Byte-level BPE spells each byte as one visible character: itself, or else one from U+0100 up.

@@ -1,108 +1,90 @@
 """The training loop. Every rank runs it, whatever the objective and the backend.
 
-Read the next step's rows while this step is computed.
+It only trains. Logging, validation and checkpoints come after each step, in `recorder.py`.
 """
 
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any
 from zlib import crc32
 
-from companion.device import seed_device
-from companion.recipe import Recipe
-from companion.train.backends import Single
-from companion.train.objectives import Objective
-from companion.train.optimizers import due, learning_rate
-from companion.train.recorder import Recorder
+from torch import Tensor
 
-NOTABLE_WAIT = 0.2  # the share of the time spent fetching batches that is worth a mention
+from companion.device import seed_device
+from companion.train.backends import Backend
+from companion.train.objectives.next_token import NextToken
+
+
+def update(backend: Backend, batches: list[Any], lr: float) -> tuple[Tensor, Tensor | None]:
+    """One update of the weights, from this rank's micro-batches.
+
+    Return this rank's share of the loss, and the gradient's norm. The norm is None if the gradient
+    overflowed in float16, and the weights then stay as they were.
+    """
+    backend.set_learning_rate(lr)
+    # Every micro-batch on every rank divides by the same count, so the losses add up to a mean.
+    targets = backend.count(sum(batch.count for batch in batches))
+    losses = []
+    for batch in backend.accumulating(batches):
+        with backend.autocast():
+            loss = backend.forward(batch) / targets  # 1. forward
+        backend.scale(loss).backward()  # 2. backward
+        losses.append(loss.detach())
+
+    grad_norm = backend.clip_grad_norm()  # 3. clip
+    if grad_norm is not None:
+        for optimizer in backend.optimizers:
+            optimizer.step()  # 4. step
+    backend.zero_grad()
+    return sum(losses[1:], losses[0]), grad_norm
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one step did, over all the ranks."""
+
+    number: int
+    loss: float
+    lr: float
+    grad_norm: float | None
+    tokens: float
+    seconds: float
+    waited: float = 0.0  # of those seconds, how many went on waiting for data
 
 
 def train(
-    recipe: Recipe,
-    objective: Objective,
-    backend: Single,
-    recorder: Recorder,
-    start: int,
-    steps: int,
-    asked_to_stop: Callable[[], bool],
-) -> None:
-    """Take steps `start + 1` to `steps`.
+    objective: NextToken, backend: Backend, steps: range, rate: Callable[[int], float], seed: int
+) -> Iterator[Step]:
+    """Take these steps, and yield each when it is done. `rate` gives a step's learning rate.
 
     A step's rows, dropout and learning rate all follow from its number. So the weights and the
     optimizer's state are all that a run needs in order to resume exactly.
     """
     rank, world_size = backend.rank, backend.world_size
-
-    def validate(step: int) -> dict[str, float]:
-        measured = {}
-        with backend.validating():
-            if batches := objective.val_batches(rank, world_size):
-                measured["val_loss"] = backend.evaluate(batches)
-                measured |= backend.measurements("val_")
-                recorder.stop_unless_finite("validation loss", measured["val_loss"], step)
-            if step == steps and (batches := objective.test_batches(rank, world_size)):
-                measured["test_loss"] = backend.evaluate(batches)
-                measured |= backend.measurements("test_")
-            recorder.sample(step, backend, objective.sample)
-        return measured
-
-    if start == 0 and recipe.eval_every:
-        recorder.log(0, validate(0))
-
-    tokens, seconds, waited = 0.0, 0.0, 0.0  # since the last logged step
-    to_go = range(start + 1, steps + 1)
-    coming = prefetched(lambda step: objective.train_batches(step, rank, world_size), to_go)
-    for step in to_go:
-        seed_device(backend.device, crc32(f"{recipe.seed} {step} {rank}".encode()))
+    coming = prefetched(lambda step: objective.train_batches(step, rank, world_size), steps)
+    for step in steps:
+        seed_device(backend.device, crc32(f"{seed} {step} {rank}".encode()))
         began = time.perf_counter()
-        lr = learning_rate(recipe, step, steps)
-
         batches = next(coming)
-        wait = (time.perf_counter() - began) / world_size
+        waited = time.perf_counter() - began
         batches = [objective.roll_out(batch) for batch in batches]
 
-        # Count the targets first: every micro-batch on every rank divides by the same number.
-        targets = backend.count(sum(batch.count for batch in batches))
-        losses = []
-        for _ in range(objective.updates):
-            share = backend.backward(batches, targets)
-            norm = backend.update(lr)
-            # A GPU now has the whole step in its queue, and only here does Python wait for it.
-            # The ranks must agree on whether to stop, or those that went on would wait for ever.
-            loss, inputs, waiting, stopping = backend.sum(
-                share, sum(batch.tokens for batch in batches), wait, asked_to_stop()
-            )
-            grad_norm = None if norm is None else float(norm)
-            recorder.stop_unless_finite("loss", loss, step)
-            recorder.stop_unless_finite("gradient", grad_norm or 0.0, step)
-            losses.append(loss)
-        measured = {"loss": losses[0], "lr": lr, "grad_norm": grad_norm} | backend.measurements()
-        tokens, waited = tokens + inputs, waited + waiting
-        seconds += time.perf_counter() - began
+        lr = rate(step)
+        loss, grad_norm = update(backend, batches, lr)
+        for _ in range(objective.updates - 1):  # GRPO can learn from its replies more than once
+            _, grad_norm = update(backend, batches, lr)
 
-        validation = validate(step) if due(recipe.eval_every, step, steps) else {}
-        if validation or step == 1 or due(recipe.log_every, step, steps):
-            speed: dict[str, float] = {"tokens_per_s": round(tokens / seconds)}
-            if waited > NOTABLE_WAIT * seconds:
-                speed["data_wait"] = waited / seconds
-            recorder.log(step, measured | speed | validation)
-            tokens, seconds, waited = 0.0, 0.0, 0.0
-
-        if stopping or step == steps or due(recipe.save_every, step, steps):
-            recorder.checkpoint(step, backend)
-        if stopping and step < steps:
-            return recorder.stopped()
-
-    recorder.finished(backend)
+        # A GPU now has the whole step in its queue, and only here does Python wait for it.
+        tokens = sum(batch.tokens for batch in batches)
+        mean_loss, all_tokens, mean_wait = backend.sum(loss, tokens, waited / world_size)
+        norm = None if grad_norm is None else float(grad_norm)
+        yield Step(step, mean_loss, lr, norm, all_tokens, time.perf_counter() - began, mean_wait)
 
 
-Batches = TypeVar("Batches")
-
-
-def prefetched(fetch: Callable[[int], Batches], steps: range) -> Iterator[Batches]:
-    """`fetch(step)` for each step in turn. An error is raised at the step that it belongs to."""
+def prefetched(fetch: Callable[[int], list[Any]], steps: range) -> Iterator[list[Any]]:
+    """`fetch(step)` for each step in turn. Another thread fetches one step ahead."""
     with ThreadPoolExecutor(1, "prefetch") as thread:
         coming = thread.submit(fetch, steps[0])
         for step in steps[1:]:

@@ -1,7 +1,4 @@
-"""A recipe with both `init_from` and `tokenizer`: the model has to fit a tokenizer not its own.
-
-Which tokens' rows a LoRA run has to train, because its starting model never has.
-"""
+"""Tokens that the starting model has never met: a new tokenizer's, and a chat template's."""
 
 from pathlib import Path
 from typing import Any
@@ -13,9 +10,10 @@ from torch import Tensor
 from companion.errors import CompanionError
 from companion.hub import base_of, find_config, find_model, find_tokenizer
 from companion.inference.loading import check_vocabulary
-from companion.model import Llama
+from companion.model import LlamaConfig
 from companion.model.embeddings import BY_TOKEN, embedding_rows, with_new_rows
 from companion.model.folder import read_tensors, weight_files
+from companion.model.parts import tables_of
 from companion.model.token_rows import never_trained
 from companion.recipe import Recipe
 from companion.tokenizer import Tokenizer, load_tokenizer
@@ -49,13 +47,13 @@ def fit_embeddings(model: Any, init_from: str | Path, tokenizer: Tokenizer) -> N
     Call it before anything wraps, freezes or shards the model.
     """
     own = _own_tokenizer(init_from)
-    if own is None or not (pieces := old_pieces(own, tokenizer)):
+    pieces = old_pieces(own, tokenizer) if own else {}
+    if not pieces:
         return
-    if isinstance(model, Llama):
-        embedding, head = model.model.embed_tokens, model.lm_head
-        for weight in {embedding.weight, head.weight}:  # one tensor, if they are tied
+    if isinstance(model.config, LlamaConfig):
+        for weight in set(map(model.get_parameter, tables_of(model))):  # one, if they are tied
             weight.data = with_new_rows(weight, pieces)
-        model.config.vocab_size = embedding.num_embeddings = head.out_features = len(head.weight)
+            model.config.vocab_size = len(weight)
         return
 
     def by_token() -> list[torch.Tensor]:

@@ -1,39 +1,76 @@
-"""Which optimizer updates which weight.
-
-PyTorch's fused AdamW, without the wait.
-
-`torch.optim` imports the compiler when its first optimizer is made, which takes longer than
-importing PyTorch did. The classes here do the same work, and keep the same state, without it.
-
-Muon: momentum whose update is made orthogonal, so that a matrix learns in every direction.
-
-The method is Keller Jordan's (2024). Scaling the update to AdamW's size follows Liu et al.,
-"Muon is Scalable for LLM Training" (2025). `torch.optim.Muon` does the same in bfloat16, which is
-slow on most CPUs and too coarse for two ranks to repeat one process's losses.
-
-What follows from a step's number: its learning rate, and whether a chore is due.
-"""
+"""How a gradient becomes a change of the weights: the learning rate, AdamW and Muon."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.adamw import adamw
 
-from companion.model.parts import is_under
+from companion.model.parts import is_in_a_block
 from companion.recipe import Recipe
+
+State = dict[str, Tensor]  # of one weight: for AdamW, `step`, `exp_avg` and `exp_avg_sq`
+
+
+def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
+    """Up in a straight line, then down to `min_lr`. `step` counts from 1 to `steps`."""
+    length = recipe.decay_steps or steps
+    warmup = int(recipe.warmup * length if recipe.warmup < 1 else recipe.warmup)
+    if step <= warmup:
+        return recipe.lr * step / warmup
+    if recipe.schedule == "constant":
+        return recipe.lr
+    done = min(1.0, (step - 1 - warmup) / max(1, length - warmup))
+    left = 1 - done if recipe.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+    return recipe.min_lr + left * (recipe.lr - recipe.min_lr)
+
+
+def weight_groups(
+    shapes: Mapping[str, torch.Size], optimizer: str
+) -> tuple[list[str], list[str], list[str]]:
+    """The names of the weights for AdamW with decay, for AdamW without it, and for Muon."""
+    gains = [name for name in shapes if len(shapes[name]) < 2]
+    matrices = [name for name in shapes if len(shapes[name]) == 2 and is_in_a_block(name)]
+    others = [name for name in shapes if len(shapes[name]) >= 2 and name not in matrices]
+    return (others, gains, matrices) if optimizer == "muon" else (others + matrices, gains, [])
+
+
+def make_optimizers(weights: Mapping[str, Tensor], recipe: Recipe) -> list[torch.optim.Optimizer]:
+    """AdamW for every weight, or Muon for the blocks' matrices and AdamW for the rest."""
+    shapes = {name: weight.shape for name, weight in weights.items()}
+    decayed, gains, for_muon = weight_groups(shapes, recipe.optimizer)
+    groups = [
+        {"params": [weights[name] for name in names], "weight_decay": decay}
+        for names, decay in ((decayed, recipe.weight_decay), (gains, 0.0))
+        if names
+    ]
+    optimizers: list[torch.optim.Optimizer] = []
+    if groups:
+        fused = not any(weight.is_mps for weight in weights.values())
+        needs_pytorchs = recipe.backend_for(1) == "deepspeed" or not recipe.tuned
+        kind = torch.optim.AdamW if needs_pytorchs else AdamW
+        optimizers.append(kind(groups, recipe.lr, betas=(0.9, 0.95), fused=fused))
+    if for_muon:
+        optimizers.append(
+            Muon([weights[name] for name in for_muon], recipe.lr, recipe.weight_decay)
+        )
+    return optimizers
 
 
 class Optimizer(torch.optim.Optimizer):
+    """PyTorch's own version of this method imports its compiler, which takes seconds."""
+
     def add_param_group(self, group: dict[str, Any]) -> None:
         self.param_groups.append(self.defaults | group)
 
 
 class AdamW(Optimizer):
+    """`torch.optim.AdamW` without that import. It calls the same fused kernel."""
+
     def __init__(
         self, groups: Iterable[dict[str, Any]], lr: float, betas: tuple[float, float], fused: bool
     ) -> None:
@@ -81,6 +118,13 @@ def orthogonalize(matrices: Float[Tensor, "N rows columns"]) -> Float[Tensor, "N
 
 
 class Muon(Optimizer):
+    """Momentum whose update is made orthogonal, so that a matrix learns in every direction.
+
+    The method is Keller Jordan's (2024), scaled to AdamW's size as in Liu et al. (2025).
+    `torch.optim.Muon` works in bfloat16, which is slow on most CPUs, and too coarse for two ranks
+    to repeat one process's losses.
+    """
+
     def __init__(
         self, matrices: Iterable[Tensor], lr: float, weight_decay: float, momentum: float = 0.9
     ) -> None:
@@ -108,45 +152,3 @@ class Muon(Optimizer):
             state["average"] = torch.zeros_like(weight)
         state["average"].lerp_(weight.grad, 1 - momentum)
         return weight.grad.lerp(state["average"], momentum)
-
-
-def make_optimizers(model: nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
-    """AdamW for all that is trained, or Muon for the blocks' matrices and AdamW for the rest."""
-    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    gains = [weight for weight in trained.values() if weight.ndim == 1]
-    matrices = {name: weight for name, weight in trained.items() if weight.ndim == 2}
-    blocks = [weight for name, weight in matrices.items() if is_under(name, "layers")]
-    tables = [weight for name, weight in matrices.items() if not is_under(name, "layers")]
-
-    muon = recipe.optimizer == "muon"
-    groups = [
-        {"params": tables if muon else tables + blocks, "weight_decay": recipe.weight_decay},
-        {"params": gains, "weight_decay": 0.0},
-    ]
-    optimizers: list[torch.optim.Optimizer] = []
-    if groups := [group for group in groups if group["params"]]:
-        fused = not next(model.parameters()).is_mps
-        stock = recipe.backend_for(1) == "deepspeed" or not recipe.tuned  # it knows only that class
-        adamw = torch.optim.AdamW if stock else AdamW
-        optimizers.append(adamw(groups, recipe.lr, betas=(0.9, 0.95), fused=fused))
-    if muon and blocks:
-        optimizers.append(Muon(blocks, recipe.lr, recipe.weight_decay))
-    return optimizers
-
-
-def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
-    """Up in a straight line, then down to `min_lr`. `step` counts from 1 to `steps`."""
-    length = recipe.decay_steps or steps
-    warmup = int(recipe.warmup * length if recipe.warmup < 1 else recipe.warmup)
-    if step <= warmup:
-        return recipe.lr * step / warmup
-    if recipe.schedule == "constant":
-        return recipe.lr
-    done = min(1.0, (step - 1 - warmup) / max(1, length - warmup))
-    left = 1 - done if recipe.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
-    return recipe.min_lr + left * (recipe.lr - recipe.min_lr)
-
-
-def due(every: int, step: int, steps: int) -> bool:
-    """Every so many steps, and at the last. An `every` of 0 means never."""
-    return every > 0 and (step % every == 0 or step == steps)

@@ -16,14 +16,13 @@ from companion.folders import new_folder
 from companion.hub import find_model, tokenizer_of_config
 from companion.model.folder import weight_files
 from companion.recipe import Recipe
-from companion.recipe.schema import DEFAULT_VOCAB_SIZE, split_reward
+from companion.recipe.schema import DEFAULT_VOCAB_SIZE, OBJECTIVES, split_reward
 from companion.run import RunFolder
 from companion.tokenizer import Tokenizer, load_tokenizer, save_tokenizer, train_tokenizer
 from companion.train.new_vocabulary import check_same_meaning
 from companion.train.objectives.reward_functions import OURS, check_answers, check_reward
-from companion.train.starting_model import check_starting_model
+from companion.train.starting_model import check_starting_model, describe_code
 
-FORMS = {"reward": "pairs", "dpo": "pairs", "grpo": "prompts"}  # what an objective reads
 MOST_VAL_TOKENS = 4_000_000
 MANY_REPEATS = 4
 
@@ -38,7 +37,8 @@ class Prepared:
 
 def open_sources(recipe: Recipe) -> dict[str, Source]:
     names = {"train": recipe.data.train, "val": recipe.data.val}
-    form = FORMS.get(recipe.objective)
+    reads = OBJECTIVES[recipe.objective].reads
+    form = reads if reads in ("pairs", "prompts") else None
     return {
         key: Source.from_recipe(value, recipe.data, form) for key, value in names.items() if value
     }
@@ -49,9 +49,9 @@ def check_model(recipe: Recipe, tokenizer: Tokenizer | None = None) -> None:
     if recipe.init_from and recipe.tokenizer and tokenizer:
         check_same_meaning(recipe.init_from, tokenizer)
     if recipe.trainer == "transformers":
-        from companion.train.hf import model
+        from companion.train.hf import refusals
 
-        model.check_model(recipe, tokenizer)
+        refusals.check_model(recipe, tokenizer)
     else:
         check_starting_model(recipe, tokenizer)
 
@@ -84,11 +84,13 @@ def prepare(recipe: Recipe, sources: dict[str, Source], resumed: RunFolder | Non
     else:
         tokenizer = tokenizer_for(recipe, sources)
         check_model(recipe, tokenizer)
+        if recipe.trainer == "companion":
+            describe_code(recipe, tokenizer)
 
     if recipe.grpo.reward:
         check_reward(recipe.grpo.reward)
 
-    chat = recipe.objective != "pretrain"
+    chat = OBJECTIVES[recipe.objective].reads != "text"
     earlier = read_json(resumed.data) if resumed else {}
     packs = {}
     for key, source in sources.items():
@@ -131,10 +133,13 @@ def prepare(recipe: Recipe, sources: dict[str, Source], resumed: RunFolder | Non
             "data.val is data.train, or most of it, so it cannot show how the model does on new "
             "data. It is ignored, and a part of data.train is held out."
         )
-    elif val and (both := shared(train, val)) is not None and both.any():
-        note(
-            f"{both.sum():,} records of data.train are in data.val too, so they are not trained on."
-        )
+    elif val:
+        both = shared(train, val)
+        if both is not None and both.any():
+            note(
+                f"{both.sum():,} records of data.train are in data.val too, so they are not "
+                "trained on."
+            )
     if val_rows is None and not recipe.data.split:
         warn("there is too little data to hold any out, so no val_loss will be measured.")
     if chat and not recipe.init_from:

@@ -1,76 +1,97 @@
-"""What a run leaves in its folder: metrics, samples, checkpoints and the final model."""
+"""What happens after a step: logging, validation, samples, checkpoints and the final model.
+
+Every rank runs it. Only rank 0 writes, except that each writes its share of the optimizer's state.
+"""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+import platform
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+import torch
 from safetensors import SafetensorError
 
-from companion.errors import TrainingFailed, first_line
-from companion.files import append_record, draft_of, flush_to_disk, read_records
+from companion.data.batches import Rows
+from companion.device import describe
+from companion.errors import CompanionError, TrainingFailed, first_line
+from companion.files import append_record, draft_of, flush_to_disk, read_records, write_json
 from companion.folders import new_folder, remove_folder
-from companion.model import save_model
+from companion.model.parts import evaluating
 from companion.run import RunFolder
-from companion.tokenizer import Tokenizer, save_tokenizer
+from companion.tokenizer import save_tokenizer
+from companion.train.backends import Backend
+from companion.train.backends.state import load_state, save_state
+from companion.train.loop import Step
+from companion.train.tuned import uncompiled
+
+NOTABLE_WAIT = 0.2  # the share of the time spent waiting for data that is worth a mention
+
+Writer = Callable[[Any, Path], None]  # saves a model into a folder
 
 
-class Saveable(Protocol):
-    """One of our backends, or what a `Trainer` runs on."""
-
-    def whole_model(self) -> Any: ...
-    def save(self, folder: Path) -> None: ...
-
-
+@dataclass
 class Recorder:
-    """Every rank calls it. Only rank 0 writes, but for the shards of a checkpoint."""
+    run: RunFolder
+    backend: Backend
+    steps: range  # those that are left to take
+    write_model: Writer
+    write_adapter: Writer | None  # with LoRA, a checkpoint holds only the adapter
+    test_rows: Rows | None
+    unlogged: list[Step] = field(default_factory=list)
+    was_stopped: bool = False
 
-    def __init__(
-        self,
-        run: RunFolder,
-        tokenizer: Tokenizer,
-        keep: int,
-        rank: int,
-        write_model: Callable[[Any, Path], None] = save_model,
-        write_adapter: Callable[[Any, Path], None] | None = None,
-    ) -> None:
-        self.run, self.tokenizer, self.keep, self.writes = run, tokenizer, keep, rank == 0
-        self.write_model, self.write_adapter = write_model, write_adapter
+    def __post_init__(self) -> None:
+        self.objective, self.recipe = self.backend.objective, self.backend.recipe
+        self.start, self.last = self.steps.start - 1, self.steps.stop - 1
 
-    def log(self, step: int, values: Mapping[str, float | None]) -> None:
-        measured = {name: value for name, value in values.items() if value is not None}
-        if self.writes and measured:
-            append_record(self.run.metrics, {"step": step, **measured})
-
-    def sample(self, step: int, backend: Saveable, write: Callable[[Any], dict[str, str]]) -> None:
-        if model := backend.whole_model():
-            append_record(self.run.samples, {"step": step, **write(model)})
-
-    def checkpoint(self, step: int, backend: Saveable) -> None:
-        """A checkpoint is a model folder, or with LoRA an adapter, and the optimizer's state."""
-        path = self.run.checkpoint(step)
-        if not (model := backend.whole_model()):
-            with self._saving(path):
-                return backend.save(draft_of(path))
-        if not all(weight.isfinite().all() for weight in model.parameters()):
-            raise TrainingFailed(
-                f"The weights became NaN or infinite at step {step}, so the run stopped. "
-                f"{self.what_is_kept()} Try a lower lr."
+    def begin(self, devices: list[torch.device], **about: Any) -> None:
+        """Resume the optimizer, say in `env.json` what really runs, and validate a new model."""
+        about = self.backend.details() | about
+        if about["world_size"] != len(devices):
+            raise CompanionError(
+                f"{len(devices)} processes were asked for, but this one is in a group of "
+                f"{about['world_size']}. Unconnected processes would each train a model of their "
+                f"own. Start the run with `companion train --nproc {len(devices)}`."
             )
-        flush_to_disk(self.run.metrics)
-        with self._model_folder(path) as draft:
-            (self.write_adapter or self.write_model)(model, draft)
-            backend.save(draft)
-        self.run.write_status(step=step)
-        self._prune()
+        if self.start:
+            load_state(self.backend, self.run.checkpoint(self.start))
+        if self.backend.rank == 0:
+            about["dtype"] = str(about["dtype"]).removeprefix("torch.")
+            write_json(self.run.env, _environment(devices) | about)
+            progress = {"step": self.start, "first_step": self.start, "steps": self.last}
+            self.run.write_status(state="running", training_since=time.time(), **progress)
+        if self.start == 0 and self.recipe.eval_every:
+            self._log(0, self._validate(0))
 
-    def stopped(self) -> None:
-        if self.writes:
-            self.run.write_status(state="stopped")
+    def after(self, step: Step) -> None:
+        """Do whatever is due. If the run has been asked to stop, save it and set `was_stopped`."""
+        number, recipe = step.number, self.recipe
+        self._stop_unless_finite("loss", step.loss, number)
+        self._stop_unless_finite("gradient", step.grad_norm or 0.0, number)
+        # The ranks must agree on whether to stop, or those that went on would wait for ever.
+        [stopping] = self.backend.sum(self.run.stop_request.exists())
+        self.was_stopped = bool(stopping) and number < self.last
 
-    def finished(self, backend: Saveable) -> None:
-        if model := backend.whole_model():
+        measured = {"loss": step.loss, "lr": step.lr, "grad_norm": step.grad_norm}
+        measured |= measurements(self.backend)
+        validation = self._validate(number) if self._is_due(recipe.eval_every, number) else {}
+        self.unlogged.append(step)
+        if validation or number == 1 or self._is_due(recipe.log_every, number):
+            self._log(number, measured | _speed(self.unlogged) | validation)
+            self.unlogged.clear()
+        if stopping or number == self.last or self._is_due(recipe.save_every, number):
+            self._checkpoint(number)
+
+    def end(self) -> None:
+        if self.was_stopped:
+            if self.backend.rank == 0:
+                self.run.write_status(state="stopped")
+        elif model := self.backend.whole_model():
             if self.write_adapter:
                 with self._model_folder(self.run.adapter) as draft:
                     self.write_adapter(model, draft)
@@ -78,14 +99,69 @@ class Recorder:
                 self.write_model(model, draft)
             self.run.write_status(state="finished")
 
-    def stop_unless_finite(self, name: str, value: float, step: int) -> None:
+    def _is_due(self, every: int, step: int) -> bool:
+        """Every so many steps, and at the last. An `every` of 0 means never."""
+        return every > 0 and (step % every == 0 or step == self.last)
+
+    def _log(self, step: int, values: dict[str, Any]) -> None:
+        measured = {name: value for name, value in values.items() if value is not None}
+        if self.backend.rank == 0 and measured:
+            append_record(self.run.metrics, {"step": step, **measured})
+
+    def _validate(self, step: int) -> dict[str, float]:
+        measured = {}
+        held_out = {"val_": self.objective.val_rows}
+        if step == self.last:
+            held_out["test_"] = self.test_rows
+        with evaluating(self.backend.model), uncompiled():
+            for prefix, rows in held_out.items():
+                if rows:
+                    measured[f"{prefix}loss"] = mean_loss(self.backend, rows)
+                    measured |= measurements(self.backend, prefix)
+            self._stop_unless_finite("validation loss", measured.get("val_loss", 0.0), step)
+            if model := self.backend.whole_model():
+                append_record(self.run.samples, {"step": step, **self.objective.sample(model)})
+        return measured
+
+    def _checkpoint(self, step: int) -> None:
+        """A checkpoint is a model folder, or with LoRA an adapter, and the optimizer's state."""
+        path = self.run.checkpoint(step)
+        model = self.backend.whole_model()
+        if model is None:
+            with self._saving(path):
+                return save_state(self.backend, draft_of(path))
+        if not all(weight.isfinite().all() for weight in model.parameters()):
+            raise TrainingFailed(
+                f"The weights became NaN or infinite at step {step}, so the run stopped. "
+                f"{self._what_is_kept()} Try a lower lr."
+            )
+        flush_to_disk(self.run.metrics)
+        with self._model_folder(path) as draft:
+            (self.write_adapter or self.write_model)(model, draft)
+            save_state(self.backend, draft)
+        self.run.write_status(step=step)
+        self._delete_old_checkpoints()
+
+    def _delete_old_checkpoints(self) -> None:
+        steps = self.run.checkpoint_steps()
+        val_losses = {
+            record["step"]: record["val_loss"]
+            for record in read_records(self.run.metrics)
+            if "val_loss" in record and record["step"] in steps
+        }
+        best = min(val_losses, key=val_losses.__getitem__, default=None)
+        for step in steps[: -self.recipe.keep_checkpoints]:
+            if step != best:
+                remove_folder(self.run.checkpoint(step))
+
+    def _stop_unless_finite(self, name: str, value: float, step: int) -> None:
         if not math.isfinite(value):
             raise TrainingFailed(
                 f"The {name} became {value} at step {step}, so the run stopped. "
-                f"{self.what_is_kept()} Try a lower lr, a longer warmup or dtype=float32."
+                f"{self._what_is_kept()} Try a lower lr, a longer warmup or dtype=float32."
             )
 
-    def what_is_kept(self) -> str:
+    def _what_is_kept(self) -> str:
         if steps := self.run.checkpoint_steps():
             return f"The last good checkpoint is {self.run.checkpoint(steps[-1])}."
         return "No checkpoint had been saved yet."
@@ -94,7 +170,7 @@ class Recorder:
     def _model_folder(self, path: Path) -> Iterator[Path]:
         with self._saving(path), new_folder(path) as draft:
             yield draft
-            save_tokenizer(self.tokenizer, draft)
+            save_tokenizer(self.objective.tokenizer, draft)
 
     @contextmanager
     def _saving(self, path: Path) -> Iterator[None]:
@@ -103,17 +179,49 @@ class Recorder:
         except (OSError, RuntimeError, SafetensorError) as error:
             raise TrainingFailed(
                 f"Could not save {path} ({first_line(error.__context__ or error)}). If the disk is "
-                f"full, free some space and run the same command again. {self.what_is_kept()}"
+                f"full, free some space and run the same command again. {self._what_is_kept()}"
             ) from error
 
-    def _prune(self) -> None:
-        steps = self.run.checkpoint_steps()
-        val_losses = {
-            record["step"]: record["val_loss"]
-            for record in read_records(self.run.metrics)
-            if "val_loss" in record and record["step"] in steps
-        }
-        best = min(val_losses, key=val_losses.__getitem__, default=None)
-        for step in steps[: -self.keep]:
-            if step != best:
-                remove_folder(self.run.checkpoint(step))
+
+@torch.no_grad()
+def mean_loss(backend: Backend, rows: Rows) -> float:
+    """The loss on held-out rows, which the ranks share out."""
+    objective = backend.objective
+    batches = objective.held_out_batches(rows, backend.rank, backend.world_size)
+    with backend.autocast():
+        loss = sum(objective.held_out_loss(batch).item() for batch in batches)
+    loss, targets = backend.sum(loss, sum(batch.count for batch in batches))
+    return loss / targets
+
+
+def measurements(backend: Backend, prefix: str = "") -> dict[str, float]:
+    """The mean, over every rank, of what the objective has measured since the last call."""
+    means = {}
+    for name, values in backend.objective.measured.items():
+        total, count = backend.sum(sum(part.sum() for part in values), sum(map(len, values)))
+        values.clear()
+        if count:
+            means[prefix + name] = total / count
+    return means
+
+
+def _speed(steps: list[Step]) -> dict[str, float]:
+    seconds = sum(step.seconds for step in steps)
+    waiting = sum(step.waited for step in steps) / seconds
+    speed: dict[str, float] = {"tokens_per_s": round(sum(step.tokens for step in steps) / seconds)}
+    if waiting > NOTABLE_WAIT:
+        speed["data_wait"] = waiting
+    return speed
+
+
+def _environment(devices: list[torch.device]) -> dict[str, Any]:
+    return {
+        "companion": version("build-a-llama"),
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "torch": torch.__version__,
+        "cuda": torch.version.cuda,
+        "rocm": torch.version.hip,
+        "devices": [describe(device) for device in devices],
+        "threads": torch.get_num_threads(),
+    }

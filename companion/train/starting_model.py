@@ -1,27 +1,41 @@
 """The model that a run starts with, and which of its weights are trained."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 from torch import nn
 
+from companion.console import note, warn
 from companion.errors import CompanionError
 from companion.hub import base_of, find_model, is_hub_name
 from companion.inference.loading import check_vocabulary
-from companion.model import Llama, LlamaConfig, load_model, save_model
+from companion.model import Llama, LlamaConfig, save_model
+from companion.model.adapter import restore_adapter
 from companion.model.bnb import bitsandbytes, quantize_blocks
+from companion.model.code import Code, read_code, remember_as_trained
 from companion.model.config import stretched
-from companion.model.folder import is_reward_model, load_config, load_reward_model, stored_dtype
+from companion.model.folder import (
+    code_of,
+    is_reward_model,
+    load_config,
+    load_reward_model,
+    open_model,
+    read_tensors,
+    shapes_only,
+    stored_dtype,
+)
 from companion.model.lora import add_lora, merged
-from companion.model.parts import freeze_except
+from companion.model.parts import blocks_of, freeze_except, is_in_a_block, tables_of
 from companion.model.reward import RewardModel
 from companion.model.token_rows import add_token_rows
+from companion.model.trial import Verdict, build, narrowed, try_out
 from companion.recipe import Recipe
 from companion.recipe.schema import DEFAULT_VOCAB_SIZE, SHAPE_DEFAULTS
+from companion.run import RunFolder
 from companion.tokenizer import Tokenizer
 from companion.train.new_vocabulary import fit_embeddings
 
@@ -54,18 +68,93 @@ def model_config(recipe: Recipe, tokenizer: Tokenizer | None = None) -> LlamaCon
     return config
 
 
+def starting_code(recipe: Recipe) -> Code | None:
+    """`model.code`, or else the code that came with `init_from`, or None for our own Llama."""
+    if recipe.model.code:
+        return read_code(recipe.model.code)
+    return code_of(recipe.init_from) if recipe.init_from else None
+
+
 def check_starting_model(recipe: Recipe, tokenizer: Tokenizer | None = None) -> None:
-    """Refuse a shape or a name that does not fit, without making any weights."""
-    config = model_config(recipe, tokenizer)
+    """Refuse a shape, a name or code that cannot work, without making the real weights."""
+    config, code = model_config(recipe, tokenizer), starting_code(recipe)
     if recipe.init_from and recipe.objective != "reward":
         check_can_write(recipe.init_from)
     if recipe.lora.quantize and not find_spec("bitsandbytes"):  # importing it takes a while
         bitsandbytes()
-    if recipe.lora.rank or recipe.freeze_except:
-        with torch.device("meta"):
+    if code:
+        model = build(narrowed(config, code), code)
+        _check_code(model, try_out(code, config), recipe)
+    elif recipe.lora.rank or recipe.freeze_except:
+        with shapes_only():
             model = Llama(config)
-            scorer = RewardModel(model.model, 0)
-            _choose_weights(scorer if recipe.objective == "reward" else model, recipe)
+    else:
+        return
+    with model.device:
+        _choose_weights(RewardModel(model, 0) if recipe.objective == "reward" else model, recipe)
+
+
+def _check_code(model: Llama, verdict: Verdict, recipe: Recipe) -> None:
+    """Refuse the settings that a reader's model would ignore, or get wrong."""
+    scaling = model.config.rope_scaling
+    lacks_documents = not verdict.takes_documents
+    has_flag = hasattr(getattr(model, "model", None), "activation_checkpointing")
+    has_scalar = any(weight.ndim == 0 for weight in model.parameters())
+    apart = "keep documents apart: `forward` takes their ids, and attention takes their `mask`"
+    refusals = {
+        f"data.packing=true needs it to {apart}": recipe.data.packing and lacks_documents,
+        f"dynamic RoPE needs it to {apart}": scaling
+        and scaling.kind == "dynamic"
+        and lacks_documents,
+        "activation_checkpointing=true needs that attribute on its `model`, as in our `Trunk`": (
+            recipe.activation_checkpointing and not has_flag
+        ),
+        "compile needs its blocks to be in an nn.ModuleList": (
+            recipe.compile is True and not blocks_of(model)
+        ),
+        "backend=fsdp cannot shard a weight of shape (). Give it the shape (1,)": (
+            recipe.backend == "fsdp" and has_scalar
+        ),
+    }
+    for reason, applies in refusals.items():
+        if applies:
+            raise CompanionError(
+                f"The model in {verdict.code.path} cannot be trained so: {reason}."
+            )
+
+
+def describe_code(recipe: Recipe, tokenizer: Tokenizer) -> None:
+    """Tell the user whose parts will train, and what follows from that."""
+    code = starting_code(recipe)
+    if code is None:
+        return
+    verdict = try_out(code, model_config(recipe, tokenizer))
+    used = ", ".join(name for name in code.parts if name not in verdict.never_ran)
+    outcome = "It is not a plain Llama, so the model is saved with this code."
+    if verdict.is_llama:
+        outcome = "It computes what a Llama computes, so the model is saved as a stock one."
+    note(f"Code: {used}, from {code.path}. {outcome}")
+    if verdict.never_ran:
+        warn(f"with these settings the model never uses your {' or '.join(verdict.never_ran)}.")
+    if not verdict.takes_cache:
+        note("With a KV cache it fails or gives other logits, so it writes without one, slowly.")
+
+
+def keep_code(run: RunFolder, recipe: Recipe, step: int) -> None:
+    """Copy `model.code` into the run, and note that this user trains the run's code.
+
+    So a stranger's code is refused here, before any rank starts.
+    """
+    if not recipe.model.code:
+        code = code_of(run.checkpoint(step)) if step else starting_code(recipe)
+    elif step and not Path(recipe.model.code).exists():
+        code = read_code(run.code)
+    else:
+        code = read_code(recipe.model.code)
+        if not step:
+            run.code.write_bytes(code.source)
+    if code:
+        remember_as_trained(code)
 
 
 def check_size(config: LlamaConfig) -> None:
@@ -91,23 +180,48 @@ def check_can_write(init_from: str) -> None:
 
 def new_model(recipe: Recipe, tokenizer: Tokenizer) -> Model:
     """The weights that a run starts from."""
-    config = model_config(recipe, tokenizer)
+    config, code = model_config(recipe, tokenizer), starting_code(recipe)
     torch.manual_seed(recipe.seed)
     if recipe.init_from and is_reward_model(recipe.init_from):
-        return load_reward_model(recipe.init_from, **vars(config))
+        return load_reward_model(recipe.init_from, code, **vars(config))
     if recipe.init_from:
-        stored: dict[str, Any] = {"vocab_size": load_config(recipe.init_from).vocab_size}
-        model = load_model(recipe.init_from, **vars(config) | stored)
+        stored = replace(config, vocab_size=load_config(recipe.init_from).vocab_size)
+        model = open_model(recipe.init_from, torch.float32, code, **vars(stored))
         if recipe.tokenizer:
             fit_embeddings(model, recipe.init_from, tokenizer)
     else:
-        model = _random_llama(config, recipe.model.embedding_scale)
-    return RewardModel(model.model, tokenizer.pad_id) if recipe.objective == "reward" else model
+        model = build(config, code)
+        _scale_embeddings(model, recipe.model.embedding_scale)
+    return RewardModel(model, tokenizer.pad_id) if recipe.objective == "reward" else model
 
 
 def load_saved(folder: Path, recipe: Recipe) -> Model:
-    load = load_reward_model if recipe.objective == "reward" else load_model
-    return load(folder, attention=recipe.model.attention)
+    """A checkpoint, or a run's `base/`. Even one saved as a stock Llama gets the reader's parts."""
+    code = code_of(folder) or (read_code(recipe.model.code) if recipe.model.code else None)
+    if recipe.objective == "reward":
+        return load_reward_model(folder, code, attention=recipe.model.attention)
+    return open_model(folder, torch.float32, code, attention=recipe.model.attention)
+
+
+def model_at(step: int, run: RunFolder, recipe: Recipe, tokenizer: Tokenizer) -> tuple[Model, int]:
+    """The model as it was after a step, and its number of parameters without any adapters."""
+    if step and not recipe.lora.rank:
+        model = load_saved(run.checkpoint(step), recipe)
+    elif recipe.keeps_base:
+        model = load_saved(run.base, recipe)
+    else:
+        model = new_model(recipe, tokenizer)
+    parameters = sum(weight.numel() for weight in model.parameters())
+    adapt(model, recipe, run.read_status().get("token_rows", []))
+    if step and recipe.lora.rank:
+        checkpoint = run.checkpoint(step)
+        restore_adapter(model, checkpoint, read_tensors(checkpoint, torch.float32))
+    return model, parameters
+
+
+def base_name(run: RunFolder) -> str | Path:
+    """The model that a run's adapter tells peft to load."""
+    return run.read_status().get("hub_base") or run.base
 
 
 def save_base(recipe: Recipe, tokenizer: Tokenizer, folder: Path) -> None:
@@ -131,12 +245,8 @@ def starting_dtype(recipe: Recipe) -> str | None:
 def hub_base(recipe: Recipe) -> str | None:
     """The name of the hub's model, if LoRA adapts that one just as it was published."""
     name = recipe.init_from or ""
-    if (
-        not recipe.lora.rank
-        or recipe.lora.quantize
-        or recipe.model.rope_scaling
-        or recipe.tokenizer
-    ):
+    changes = (recipe.lora.quantize, recipe.model.rope_scaling, recipe.tokenizer, recipe.model.code)
+    if not recipe.lora.rank or any(changes):
         return None
     return name if is_hub_name(name) and not base_of(find_model(name)) else None
 
@@ -152,7 +262,8 @@ def adapt(model: Model, recipe: Recipe, token_rows: Sequence[int] = ()) -> None:
 
 
 def _choose_weights(model: Model, recipe: Recipe) -> None:
-    if (lora := recipe.lora).rank:
+    lora = recipe.lora
+    if lora.rank:
         add_lora(model, lora.rank, lora.alpha, lora.dropout, lora.targets)
     elif recipe.freeze_except:
         freeze_except(model, recipe.freeze_except)
@@ -161,9 +272,11 @@ def _choose_weights(model: Model, recipe: Recipe) -> None:
 
 
 @torch.no_grad()
-def _random_llama(config: LlamaConfig, embedding_scale: float) -> Llama:
-    model = Llama(config)
-    model.model.embed_tokens.weight.mul_(embedding_scale)
-    if config.tie_embeddings:  # the head grew too, so keep the first logits as they were
-        model.model.norm.weight.div_(embedding_scale)
-    return model
+def _scale_embeddings(model: Llama, scale: float) -> None:
+    if model.config.tie_embeddings:  # the head grows too, so the last norm's gain makes up for it
+        outside = [weight for name, weight in model.named_parameters() if not is_in_a_block(name)]
+        gains = [weight for weight in outside if weight.ndim == 1 and (weight == 1).all()]
+        if not gains:  # a reader's norm may have none, and the first logits would be far too large
+            return
+        gains[-1].div_(scale)
+    model.get_parameter(tables_of(model)[0]).mul_(scale)

@@ -36,7 +36,7 @@ from companion.processes import apart
 from companion.recipe import Recipe, builtin_recipes, load_recipe
 from companion.tokenizer import load_tokenizer
 from companion.train.starting_model import check_starting_model, model_config
-from companion.train.tuned.compiling import compiles
+from companion.train.tuned import compiles
 from companion.workflows.plan import size
 from companion.workflows.plan.corpus import Corpus
 from companion.workflows.plan.job import Job

@@ -1,7 +1,4 @@
-"""Write a model in a form that other programs can use, with nothing of the run in it.
-
-Upload an export to the Hugging Face hub.
-"""
+"""Write a model in a form that other programs can use, and upload it to the hub if asked."""
 
 import os
 import re
@@ -18,7 +15,7 @@ from companion.hub import TOKEN_WITHHELD, base_of, find_model, withholds_token
 from companion.inference.gguf_file import PRECISIONS, check_range, write_gguf
 from companion.inference.loading import check_vocabulary
 from companion.model import Llama, load_model, save_model
-from companion.model.folder import is_reward_model, load_reward_model, stored_dtype
+from companion.model.folder import code_file, is_reward_model, load_reward_model, stored_dtype
 from companion.model.reward import RewardModel
 from companion.run import RunFolder, is_run
 from companion.tokenizer import load_tokenizer, save_tokenizer
@@ -69,6 +66,11 @@ def export_gguf(name: str | Path, out: str | Path, precision: str = "float16") -
         raise CompanionError(
             f"{name} is a reward model, and GGUF export is for models that write text. Use "
             "--format hf."
+        )
+    if code_file(folder):
+        raise CompanionError(
+            f"{name} does not compute what a Llama computes, and llama.cpp cannot run its code. "
+            "Use --format hf, which keeps the code with the weights."
         )
     # Load without rounding. An adapter's small changes would be lost in its base's 16 bits.
     dtype = "float32" if base_of(folder) else stored_dtype(folder)

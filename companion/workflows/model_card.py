@@ -17,19 +17,14 @@ from companion.files import file_digest, read_json, read_records
 from companion.hub import is_hub_name
 from companion.model import Llama
 from companion.model.reward import RewardModel
+from companion.model.trial import is_llama
 from companion.recipe import Recipe, load_recipe
+from companion.recipe.schema import OBJECTIVES
 from companion.run import RunFolder
 
 EMBEDDED = {
     "stories": "the course's synthetic stories",
     "python-docs": "Python's documentation",
-}
-OBJECTIVES = {
-    "pretrain": "Next-token prediction",
-    "sft": "Supervised fine-tuning",
-    "reward": "Reward modelling",
-    "dpo": "DPO",
-    "grpo": "GRPO",
 }
 GENERATE = """\
 ```python
@@ -37,6 +32,13 @@ from transformers import pipeline
 
 write = pipeline("text-generation", model="FOLDER_OR_HUB_NAME")
 print(write("One day", max_new_tokens=40))
+```"""
+OWN_CODE = """\
+This is not a plain Llama, so Transformers cannot load it. It needs the `companion` package of
+*Build a Llama*, and the code in `model_code.py`. Read that file before you let it run.
+
+```bash
+companion generate FOLDER_OR_HUB_NAME --trust-code
 ```"""
 SCORE = """\
 ```python
@@ -67,6 +69,10 @@ def model_card(name: str | Path, folder: Path, model: Llama | RewardModel) -> st
         "tags": ["llama", "build-a-llama"],
         **origin,
     }
+    use = SCORE if is_reward else GENERATE
+    if not is_llama(model):
+        use = OWN_CODE
+        del front["library_name"]
     shape = {
         "Parameters": f"{parameters:,}",
         "Blocks": config.n_layers,
@@ -78,12 +84,12 @@ def model_card(name: str | Path, folder: Path, model: Llama | RewardModel) -> st
     }
     sections = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
-        f"# A Llama {'reward model ' * is_reward}of {parameters:,} parameters",
+        f"# A Llama {'reward model ' if is_reward else ''}of {parameters:,} parameters",
         _table("Shape", shape),
         "## Training",
         training,
         "## Use",
-        SCORE if is_reward else GENERATE,
+        use,
         "`companion export` wrote this card. It knows nothing of the model's licence, its "
         "intended use or its risks.",
     ]
@@ -137,7 +143,7 @@ def _training(run: RunFolder, step: int) -> tuple[dict[str, Any], str]:
     origin = {"base_model": base, "datasets": [name for name in data if name not in EMBEDDED]}
     start = "An earlier model, not named here" if recipe.init_from else "Random weights"
     rows = {
-        "Objective": OBJECTIVES[recipe.objective],
+        "Objective": OBJECTIVES[recipe.objective].title,
         "Started from": _as_text(base) if base else start,
         "Data": ", ".join(EMBEDDED.get(n) or _as_text(n) for n in data) or "Not named here",
         "Steps": f"{step:,} of {run.read_status()['steps']:,}",

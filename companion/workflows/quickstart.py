@@ -16,11 +16,13 @@ from companion.data.stories import story
 from companion.errors import CompanionError
 from companion.files import read_records
 from companion.folders import USUAL_FILES, new_folder
+from companion.hub import OWN_WEIGHTS
 from companion.inference import Sampling, generate, generate_batch, load
 from companion.launch.foreground import train_in_foreground
 from companion.model import Llama
 from companion.recipe import load_recipe
 from companion.recipe.reading import as_overrides
+from companion.recipe.schema import CODE_FILE
 from companion.run import RunFolder
 from companion.tokenizer import Tokenizer
 from companion.train.prepare import open_sources, tokenizer_for
@@ -69,7 +71,8 @@ def quickstart(
         note("2. Skipping SFT: the data is plain text, and fine-tuning needs conversations.")
     with new_folder(final) as draft:
         for file in last.iterdir():
-            if USUAL_FILES.fullmatch(file.name) and not file.name.startswith("trainer_state"):
+            is_ours = USUAL_FILES.fullmatch(file.name) or file.name in (CODE_FILE, OWN_WEIGHTS)
+            if is_ours and not file.name.startswith("trainer_state"):
                 shutil.copy(file, draft)
 
     note("3. Evaluation and samples")

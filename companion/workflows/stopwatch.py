@@ -12,7 +12,7 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -30,12 +30,12 @@ from companion.files import read_json, write_json
 from companion.processes import clean_exit, die_with
 from companion.recipe import Recipe
 from companion.tokenizer import load_tokenizer
-from companion.train.backends import make_backend
+from companion.train.backends.ddp import leave_group
 from companion.train.loop import train
-from companion.train.objectives import NextToken
-from companion.train.recorder import Recorder, Saveable
+from companion.train.objectives.next_token import NextToken
+from companion.train.rank import make_backend
 from companion.train.starting_model import adapt, new_model
-from companion.train.tuned.compiling import compiles
+from companion.train.tuned import compiles
 
 SIDES = (256, 512, 1024, 2048, 4096, 8192)
 SECONDS_FOR_EACH_SIDE = 0.2
@@ -101,18 +101,20 @@ class Steps:
         self.recipe, self.taken = recipe.model_copy(update=STEADY), 0
         tokenizer: Any = load_tokenizer(recipe.tokenizer) if recipe.tokenizer else None
         model = new_model(self.recipe, tokenizer)
-        self.config = model.model.config
+        self.config = model.config
         self.parameters = sum(weight.numel() for weight in model.parameters())
         adapt(model, self.recipe)
         rows = RandomRows(self.config.vocab_size, recipe.seq_len)
         objective = NextToken(model, tokenizer, rows, None, self.recipe)
-        self.backend = make_backend(objective, self.recipe, device, ranks or 1, ddp=bool(ranks))
+        self.backend = make_backend(
+            recipe.backend_for(ranks) if ranks else "single", objective, device
+        )
 
     def take(self, count: int) -> None:
         """The loop reads each step's loss, so a GPU has finished by the time that this returns."""
         start, self.taken = self.taken, self.taken + count
-        parts = (self.recipe, self.backend.objective, self.backend, NoRecords())
-        train(*parts, start, self.taken, asked_to_stop=lambda: False)
+        steps = range(start + 1, self.taken + 1)
+        list(train(self.backend.objective, self.backend, steps, lambda _: self.recipe.lr, 0))
 
 
 class RandomRows:
@@ -129,23 +131,6 @@ class RandomRows:
 
     def first_prompt(self) -> list[int]:
         return []
-
-
-class NoRecords(Recorder):
-    def __init__(self) -> None:
-        pass
-
-    def log(self, step: int, values: Mapping[str, float | None]) -> None:
-        pass
-
-    def checkpoint(self, step: int, backend: Saveable) -> None:
-        pass
-
-    def finished(self, backend: Saveable) -> None:
-        pass
-
-    def what_is_kept(self) -> str:
-        return "These were timed steps on random tokens."
 
 
 ROUNDS = 3
@@ -183,7 +168,8 @@ def measure(order: dict[str, Any], folder: Path, rank: int) -> dict[str, Any]:
         measured["all_reduce"] = all_reduce(device, ranks)
     else:
         measured["matmul_rate"] = matmul_rate(device, backend.dtype)
-    backend.close()
+    if grouped:
+        leave_group(backend)
     return measured
 
 

@@ -17,8 +17,7 @@ from companion.data.pack import pack
 from companion.data.sources import Source
 from companion.data.split import held_apart
 from companion.recipe import load_recipe
-from companion.tokenizer import folder as gpt2
-from companion.tokenizer import load_tokenizer, save_tokenizer, train_tokenizer
+from companion.tokenizer import gpt2, load_tokenizer, save_tokenizer, train_tokenizer
 from tests.helpers import COMPANION, losses, metrics, story_texts, train
 
 AWKWARD = "## #1 你好，世界！ x² it's\r\n\t  two spaces 🙂 <|endoftext|> <b>"

@@ -11,7 +11,7 @@ from companion.errors import CompanionError
 from companion.inference import load
 from companion.inference.generate import Decoder
 from companion.model import int8, load_model, save_model
-from companion.model.int8 import TILE, Int8Linear, by_unpacking, multiplier, quantize, unpack
+from companion.model.int8 import TILE, Int8Linear, by_unpacking, multiply, quantize, unpack
 from companion.tokenizer import save_tokenizer
 from tests.helpers import assert_close, random_llama
 
@@ -33,9 +33,8 @@ def test_no_weight_moves_by_more_than_half_a_step(outputs, inputs):
 def test_the_kernel_and_its_fallback_multiply_by_the_rounded_matrix(outputs, inputs, rows):
     torch.manual_seed(inputs)
     table, x = quantize(torch.randn(outputs, inputs)), torch.randn(inputs, rows).T
-    multiply = multiplier(table, x, outputs)
-    expected = x.normal_() @ unpack(table)[:, :outputs]  # it reads x when it is called
-    assert_close(multiply(), expected, 1e-4)
+    expected = x @ unpack(table)[:, :outputs]
+    assert_close(multiply(table, x)[:, :outputs], expected, 1e-4)
     assert_close(by_unpacking(table, x)[:, :outputs], expected, 1e-4)
 
 
@@ -52,7 +51,7 @@ def test_a_large_matrix_is_the_same_in_pieces():
     weight, x = torch.randn(500, 6000) / 80, torch.randn(2, 6000)
     table = quantize(weight)
     assert_close(by_unpacking(table, x)[:, :500], x @ weight.T, 0.04)
-    assert_close(multiplier(table, x, 500)(), x @ weight.T, 0.04)
+    assert_close(multiply(table, x)[:, :500], x @ weight.T, 0.04)
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="only tried on x86")
@@ -63,15 +62,15 @@ def test_this_pytorch_has_the_kernel():
 
 @pytest.mark.parametrize("broken", [lambda: torch.ops.quantized.gone, lambda: torch.ones(1)])
 def test_a_kernel_that_is_gone_or_wrong_is_not_used(monkeypatch, broken):
-    monkeypatch.setattr(int8, "by_bags", lambda *_: broken)
+    monkeypatch.setattr(int8, "by_bags", lambda *_: broken())
     monkeypatch.setattr(int8, "has_kernel", int8.has_kernel.__wrapped__)
     table, x = quantize(torch.randn(TILE, 5)), torch.randn(1, 5)
-    assert_close(multiplier(table, x, TILE)(), x @ unpack(table), 1e-5)
+    assert_close(multiply(table, x), x @ unpack(table), 1e-5)
 
 
 @pytest.mark.parametrize("shape", [{}, {"dim": 192, "hidden_dim": 96, "tie_embeddings": False}])
 def test_a_model_in_int8_is_the_plain_model_with_rounded_weights(tmp_path, tokenizer, shape):
-    """The second shape is made of whole tiles, so its projections are fused."""
+    """The second shape is made of whole tiles."""
     save_model(random_llama(vocab_size=400, **shape), tmp_path)
     save_tokenizer(tokenizer, tmp_path)
     model, plain = load(tmp_path, "cpu", "int8")[0], load_model(tmp_path)
@@ -88,7 +87,6 @@ def test_a_model_in_int8_is_the_plain_model_with_rounded_weights(tmp_path, token
     for rows in (1, 2):
         decoder = Decoder(model, tokens[:rows, :-1].tolist(), 400)
         decoder.append(tokens[:rows, -1])
-        assert decoder.step
         assert_close(decoder.logits, expected[:rows, -1], 1e-3)
 
 

@@ -174,7 +174,7 @@ def test_an_answer_ends_where_the_model_goes_on(roomy, monkeypatch, references, 
     class Scripted(answers.Decoder):
         script = iter(roomy[1].encode("\n It is 4.\nOr 5\n\nQuestion: And 6?"))
 
-        def _run(self, tokens):
+        def _read(self, tokens):
             return torch.eye(self.vocab_size)[[next(self.script)]]
 
     monkeypatch.setattr(answers, "Decoder", Scripted)

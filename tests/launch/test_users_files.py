@@ -127,7 +127,7 @@ def whole(tmp_path_factory, text_file):
     return out
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "trainer_state.pt"])
+@pytest.mark.parametrize("name", ["model.safetensors", "trainer_state-00001-of-00001.safetensors"])
 @pytest.mark.parametrize("damage", ["zeros", "cut short"])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(
     whole, tmp_path, text_file, capsys, name, damage
@@ -147,7 +147,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(
 
 def test_with_no_whole_checkpoint_nothing_is_changed(whole, tmp_path, text_file):
     out = rewound(whole, tmp_path / "run", step=2)
-    (RunFolder(out).checkpoint(2) / "trainer_state.pt").write_bytes(b"")
+    (RunFolder(out).checkpoint(2) / "trainer_state-00001-of-00001.safetensors").write_bytes(b"")
     before = (out / "metrics.jsonl").read_bytes()
     with pytest.raises(CompanionError, match="no whole checkpoint before it"):
         train(out, text_file, *WIDE)

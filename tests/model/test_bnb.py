@@ -25,7 +25,7 @@ QLORA = "from companion.model.nf4 import NF4Linear; NF4Linear(torch.nn.Linear(64
 PEFT = """
 from transformers import GPT2Config, GPT2LMHeadModel
 from companion.recipe import load_recipe
-from companion.train.hf.adapters import with_adapters
+from companion.train.hf.weights import with_adapters
 model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=1))
 with_adapters(model, load_recipe("lora-sft", ["data.train=stories"]), [])
 """

@@ -10,7 +10,8 @@ import torch
 
 from companion.cli import main
 from companion.processes import clean_exit
-from companion.train.backends.ddp import Group, leave_group
+from companion.train import rank
+from companion.train.backends.ddp import leave_group
 from companion.train.deepspeed_config import import_deepspeed
 
 
@@ -18,7 +19,7 @@ from companion.train.deepspeed_config import import_deepspeed
 def run():
     # DeepSpeed refuses float16 on a CPU that would be slow at it. A small model can afford that.
     import_deepspeed(torch.device("cpu")).get_accelerator().is_fp16_supported = lambda: True
-    Group.close = lambda backend: backend.sum(0)  # keep the process group for the next run
+    rank.leave_group = lambda backend: backend.sum(0)  # keep the group for the next run
     for number, arguments in enumerate(json.loads(Path(sys.argv[1]).read_text())):
         os.environ["TORCHELASTIC_RESTART_COUNT"] = str(number)
         sys.argv[1:] = arguments

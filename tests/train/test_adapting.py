@@ -21,7 +21,7 @@ from companion.model.reward import RewardModel
 from companion.model.rope_scaling import RopeScaling
 from companion.recipe import load_recipe
 from companion.run import RunFolder
-from companion.train.objectives import NextToken
+from companion.train.objectives.next_token import NextToken
 from companion.train.prepare import open_sources, prepare
 from tests.helpers import (
     assert_close,
@@ -70,7 +70,7 @@ def test_a_lora_run_leaves_a_small_adapter_and_a_merged_stock_model(lora_run, mo
     env = json.loads(run.env.read_text())
     for folder in (run.adapter, run.checkpoint(6)):
         assert_close(load_model(folder)(TOKENS), logits, 1e-5)
-        [file] = folder.glob("*.safetensors")
+        [file] = folder.glob("*model.safetensors")
         assert sum(w.numel() for w in load_file(file).values()) == env["trained_parameters"]
     assert env["trained_parameters"] < env["parameters"] / 10
 
@@ -224,10 +224,10 @@ def test_a_packed_run_equals_an_unpacked_one_when_a_step_is_an_epoch(
 def test_padding_changes_nothing_under_dynamic_rope():
     """Fault 5, where the angles depend on a text's length."""
     model = random_llama(rope_scaling=RopeScaling("dynamic", 8, 8))
-    scorer = RewardModel(model.model, pad_id=0)
+    scorer = RewardModel(model, pad_id=0)
     scorer.score.weight.data.normal_()
     rows = [(np.arange(1, n), np.arange(2, n + 1)) for n in (12, 50)]
-    objective = NextToken(model, None, None, None, None)
+    objective = NextToken(model, None, None, None, load_recipe("tiny"))
     assert_close(objective(collate(rows)), sum(objective(collate([row])) for row in rows), 1e-5)
     assert_close(scorer(collate(rows).inputs)[:1], scorer(collate(rows[:1]).inputs), 1e-4)
 

@@ -17,7 +17,9 @@ from companion.model.lora import add_lora
 from companion.model.reward import RewardModel
 from companion.recipe import load_recipe
 from companion.tokenizer import save_tokenizer
-from companion.train.objectives import DPO, GRPO, BradleyTerry
+from companion.train.objectives.dpo import DPO
+from companion.train.objectives.grpo import GRPO
+from companion.train.objectives.reward import BradleyTerry
 from companion.train.prepare import open_sources, prepare
 from tests.helpers import assert_close, exchange, story_texts, write_jsonl
 
@@ -101,7 +103,7 @@ def test_dpo_starts_at_ln_2_and_padding_changes_nothing(model_folder, tmp_path, 
 
 def test_the_reward_model(model_folder, tmp_path, tokenizer):
     parts, rows = our_rows(tmp_path, model_folder, "objective=reward")
-    scorer = RewardModel(load_model(model_folder).model, tokenizer.pad_id)
+    scorer = RewardModel(load_model(model_folder), tokenizer.pad_id)
     objective = BradleyTerry(nudged(scorer, tmp_path / "scorer", 0.05), *parts)
     save_tokenizer(tokenizer, tmp_path / "scorer")
     trainer = trl.RewardTrainer(
@@ -148,8 +150,9 @@ def test_grpo(model_folder, tmp_path, tokenizer, kl):
 
     trainer.model.load_state_dict(nudged(model, tmp_path / "later", 0.01).state_dict())
     trainer.current_gradient_accumulation_steps = 1
-    objective.take_measurements()
+    objective.measured["clipped"].clear()
     ours = objective(batch) / batch.count
-    clipped, tokens = objective.take_measurements()[-2:]
+    [is_clipped] = objective.measured["clipped"]
+    clipped, tokens = is_clipped.sum().item(), len(is_clipped)
     assert 0 < clipped < tokens
     assert_same(ours, model, trainer.compute_loss(trainer.model, inputs), trainer.model)

@@ -23,8 +23,9 @@ from companion.model import Llama, LlamaConfig, save_model
 from companion.recipe import load_recipe
 from companion.run import RunFolder
 from companion.tokenizer import save_tokenizer, train_tokenizer
-from companion.train.backends import Single
-from companion.train.objectives import NextToken
+from companion.train import recorder
+from companion.train.backends import state
+from companion.train.objectives.next_token import NextToken
 from companion.train.rank import load_rows, run_rank
 from tests.helpers import (
     SMALL,
@@ -32,6 +33,7 @@ from tests.helpers import (
     exchange,
     losses,
     metrics,
+    random_llama,
     story_texts,
     train,
     weights,
@@ -59,7 +61,7 @@ def test_the_loop_trains_as_transformers_model_does_in_a_textbook_loop(
     records = train(tmp_path / "run", chat_file, *overrides, recipe="tiny-sft")
 
     rows, _ = train_and_val(pack(Source([str(chat_file)]), tokenizer, chat=True), None, 32)
-    supply = NextToken(None, None, rows, None, load_recipe("tiny-sft", SMALL))
+    supply = NextToken(random_llama(), None, rows, None, load_recipe("tiny-sft", SMALL))
     judge = transformers.AutoModelForCausalLM.from_pretrained(start)
     groups = [{"params": [w], "weight_decay": 0.1 * (w.ndim == 2)} for w in judge.parameters()]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
@@ -180,7 +182,7 @@ def test_epochs_set_the_length(tmp_path, chat_file):
 
 def test_the_newest_checkpoints_and_the_best_are_kept(tmp_path, text_file, monkeypatch):
     val_losses = iter([9, 5, 1, 4, 3, 2, 6])
-    monkeypatch.setattr(Single, "evaluate", lambda *_: next(val_losses))
+    monkeypatch.setattr(recorder, "mean_loss", lambda *_: next(val_losses))
     train(tmp_path, text_file, "eval_every=1", "save_every=1", "keep_checkpoints=2")
     assert sorted(p.name for p in (tmp_path / "checkpoints").iterdir()) == [
         "step-000002",
@@ -238,19 +240,19 @@ def test_a_run_that_really_diverges_stops(tmp_path, text_file):
 def test_a_full_disk_during_a_save_loses_no_checkpoint(tmp_path, text_file, settings):
     """Fault 19."""
     overrides = ["save_every=2", "keep_checkpoints=1", "model.dropout=0.1", *settings]
-    save = torch.save
+    save = state.save_file
 
-    def fill_the_disk(state, file):
-        if "step-000004" in file.name:
-            file.write(b"half")
+    def fill_the_disk(tensors, path, metadata):
+        if "step-000004" in str(path):
+            path.write_bytes(b"half")
             raise OSError(errno.ENOSPC, "No space left on device")
-        save(state, file)
+        save(tensors, path, metadata)
 
     with (
         pytest.MonkeyPatch.context() as patch,
         pytest.raises(TrainingFailed, match=r"No space.*step-000002"),
     ):
-        patch.setattr(torch, "save", fill_the_disk)
+        patch.setattr(state, "save_file", fill_the_disk)
         train(tmp_path / "full", text_file, *overrides)
     assert [path.name for path in (tmp_path / "full/checkpoints").iterdir()] == ["step-000002"]
 

@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import threading
-from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -17,35 +16,16 @@ from companion.data.batches import IGNORE, collate
 from companion.device import autocast, pick_devices
 from companion.errors import CompanionError
 from companion.model.llama import Block
-from companion.model.parts import freeze_except
 from companion.recipe import load_recipe
-from companion.train.backends import Single
-from companion.train.loop import prefetched
-from companion.train.objectives import NextToken
+from companion.train import tuned as tuning
+from companion.train.backends import Backend
+from companion.train.loop import prefetched, update
+from companion.train.objectives.next_token import NextToken
 from companion.train.optimizers import AdamW
-from companion.train.tuned import block_for, compiling, head, tune
-from companion.train.tuned.blocks import FusedBlock, LeanBlock
-from companion.train.tuned.head import ChunkedHead
 from tests.helpers import assert_close, losses, random_llama, train, train_arguments, weights
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA or ROCm GPU")
-
-
-def with_blocks(model, kind):
-    model = deepcopy(model)
-    for block in model.model.layers:
-        block.__class__ = kind
-    return model
-
-
-def results(model, tokens, documents=None, dtype=torch.float32):
-    torch.manual_seed(0)
-    with autocast(CPU, dtype):
-        logits = model(tokens, documents=documents).float()
-    F.cross_entropy(logits.flatten(0, 1), tokens.flatten()).backward()
-    trained = {name: w.grad for name, w in model.named_parameters() if w.requires_grad}
-    return trained | {"logits": logits.detach()}
 
 
 def assert_alike(ours, theirs, tolerance):
@@ -55,64 +35,13 @@ def assert_alike(ours, theirs, tolerance):
         assert (ours[name] - expected).norm() <= tolerance * expected.norm() + 1e-6, name
 
 
-@pytest.mark.parametrize("kind", [LeanBlock, FusedBlock])
-@settings(max_examples=25)
-@given(
-    rows=st.integers(1, 3),
-    length=st.integers(2, 40),
-    kv_heads=st.sampled_from([1, 2, 4]),
-    dropout=st.sampled_from([0.0, 0.2]),
-    packed=st.booleans(),
-    again=st.booleans(),
-    trained=st.sampled_from([None, ["layers.1"], ["embed_tokens", "k_proj", "up_proj"]]),
-)
-def test_a_block_gives_the_plain_logits_and_gradients(
-    kind, rows, length, kv_heads, dropout, packed, again, trained
-):
-    plain = random_llama(n_kv_heads=kv_heads, dropout=dropout).train()
-    plain.model.activation_checkpointing = again
-    if trained:
-        freeze_except(plain, trained)
-    tokens = torch.randint(97, (rows, length))
-    documents = (tokens < 20).cumsum(dim=1) if packed else None
-    ours = results(with_blocks(plain, kind), tokens, documents)
-    assert_alike(ours, results(plain, tokens, documents), 2e-5)
-
-
-def test_the_fused_block_rounds_no_worse_than_the_plain_one_in_bfloat16():
-    plain, tokens = random_llama(), torch.randint(97, (3, 20))
-    exact = results(deepcopy(plain), tokens)
-    ours, theirs = (
-        results(with_blocks(plain, kind), tokens, dtype=torch.bfloat16)
-        for kind in (FusedBlock, Block)
-    )
-    for name, value in exact.items():
-        assert (ours[name] - value).norm() < 1.5 * (theirs[name] - value).norm(), name
-
-
-def test_the_lean_block_keeps_half_as_much_for_the_backward_pass():
-    def kept(model):
-        sizes, own = {}, {weight.data_ptr() for weight in model.parameters()}
-
-        def keep(tensor):
-            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            model.model(torch.zeros(4, 32, dtype=torch.long))
-        return sum(size for address, size in sizes.items() if address not in own)
-
-    plain = random_llama(n_layers=8)
-    assert kept(with_blocks(plain, LeanBlock)) < 0.52 * kept(plain)
-
-
 @pytest.mark.parametrize("summed", [True, False])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
 @settings(max_examples=12)
 @given(tokens=st.integers(0, 700), frozen=st.sampled_from([None, "hidden", "weight"]))
 def test_the_chunked_loss_is_cross_entropy(summed, dtype, tolerance, tokens, frozen):
     torch.manual_seed(tokens)
-    layer, hidden = ChunkedHead(6, 4099, bias=False), 3 * torch.randn(tokens, 6)
+    layer, hidden = torch.nn.Linear(6, 4099, bias=False), 3 * torch.randn(tokens, 6)
     targets, counts = torch.randint(4099, (tokens,)), torch.randn(() if summed else tokens)
     inputs = {"hidden": hidden, "weight": layer.weight}
     inputs = {
@@ -127,7 +56,11 @@ def test_the_chunked_loss_is_cross_entropy(summed, dtype, tolerance, tokens, fro
 
     reduction = "sum" if summed else "none"
     expected = outcome(lambda: F.cross_entropy(layer(hidden).float(), targets, reduction=reduction))
-    assert_alike(outcome(lambda: layer(hidden, targets, summed)), expected, tolerance)
+    assert_alike(
+        outcome(lambda: tuning.chunked_cross_entropy(layer, hidden, targets, summed)),
+        expected,
+        tolerance,
+    )
 
 
 class Watch(TorchDispatchMode):
@@ -147,15 +80,15 @@ def backend_and_batch(*overrides, device=CPU, **shape):
     objective = NextToken(random_llama(**shape), None, None, None, recipe)
     tokens = np.random.RandomState(0).randint(97, size=(16, 65))
     rows = [(row[:-1], np.where(np.arange(64) < 3, IGNORE, row[1:])) for row in tokens]
-    return Single(objective, recipe, device), collate(rows)
+    return Backend(objective, recipe, device), collate(rows)
 
 
 @pytest.mark.parametrize("tuned", [True, False])
 def test_a_step_never_holds_all_the_logits(tuned):
     backend, batch = backend_and_batch(f"tuned={tuned}", vocab_size=4096)
     with Watch() as watch:
-        backend.backward([batch], batch.count)
-    assert watch.largest == (head.LOGITS_ON_A_CPU if tuned else batch.count * 4096)
+        update(backend, [batch], 0.01)
+    assert watch.largest == (tuning.LOGITS_ON_A_CPU if tuned else batch.count * 4096)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
@@ -163,8 +96,7 @@ def test_a_step_reads_no_number_from_the_device(optimizer):
     """A tensor on the meta device has no values, so reading one raises."""
     backend, batch = backend_and_batch(f"optimizer={optimizer}", device=torch.device("meta"))
     with Watch() as watch:
-        loss = backend.backward([batch, batch], backend.count(2 * batch.count))
-        norm = backend.update(0.01)
+        loss, norm = update(backend, [batch, batch], 0.01)
     assert loss.is_meta and norm.is_meta and "_fused_adamw_" in watch.names
     with pytest.raises(RuntimeError, match="meta"):
         backend.sum(loss)
@@ -178,8 +110,7 @@ def test_a_step_never_waits_for_the_gpu():
         pytest.skip("float16 has to look for an overflow")
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = backend.backward([batch], batch.count)
-        backend.update(0.01)
+        loss, _ = update(backend, [batch], 0.01)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()
@@ -237,23 +168,6 @@ def test_cuda_graphs_are_refused_where_they_cannot_work(change):
 
 
 @pytest.mark.parametrize(
-    ("change", "device", "kind"),
-    [
-        ("seed=0", CPU, LeanBlock),
-        ("zero_stage=2", CPU, LeanBlock),
-        ("seed=0", GPU, FusedBlock),
-        ("compile=true", CPU, FusedBlock),
-        ("tuned=false", CPU, Block),
-        ("model.attention=plain", GPU, Block),
-        ("lora.rank=2", CPU, Block),
-        ("deepspeed_config=zero3", CPU, Block),
-    ],
-)
-def test_which_block_runs(change, device, kind):
-    assert block_for(load_recipe("tiny", [change]), device, torch.float32) is kind
-
-
-@pytest.mark.parametrize(
     ("change", "device", "expected"),
     [
         ("seed=0", GPU, True),
@@ -266,17 +180,8 @@ def test_which_block_runs(change, device, kind):
     ],
 )
 def test_a_large_recipe_compiles_where_that_pays(change, device, expected, monkeypatch):
-    monkeypatch.setattr(compiling, "_has_triton", lambda gpu: True)
-    assert compiling.compiles(load_recipe("215m", [change]), device) is expected
-
-
-def test_a_tuned_model_keeps_its_names_and_its_weights():
-    model = random_llama()
-    before = dict(model.named_parameters())
-    tune(model, load_recipe("tiny"), CPU)
-    assert isinstance(model.lm_head, ChunkedHead)
-    assert all(before.pop(name) is weight for name, weight in model.named_parameters())
-    assert not before
+    monkeypatch.setattr(tuning, "_has_triton", lambda gpu: True)
+    assert tuning.compiles(load_recipe("215m", [change]), device) is expected
 
 
 def test_prefetching_runs_one_step_ahead_and_fails_in_its_turn():

@@ -10,8 +10,10 @@ from safetensors.torch import save_file
 from companion.data.batches import IGNORE, collate
 from companion.processes import clean_exit
 from companion.recipe import load_recipe
-from companion.train.backends import make_backend
-from companion.train.objectives import NextToken
+from companion.train.backends.ddp import leave_group
+from companion.train.loop import update
+from companion.train.objectives.next_token import NextToken
+from companion.train.rank import make_backend
 from tests.helpers import random_llama
 
 
@@ -24,16 +26,16 @@ SHORT, LONG, EMPTY = row(7, targets=2), row(20, targets=16), row(5, targets=0)
 
 
 def backend_for(world_size):
-    recipe = load_recipe("tiny")
+    recipe = load_recipe("tiny", ["grad_clip=0"])
     objective = NextToken(random_llama(), None, None, None, recipe)
-    return make_backend(objective, recipe, torch.device("cpu"), world_size, ddp=world_size > 1)
+    return make_backend(recipe.backend_for(world_size), objective, torch.device("cpu"))
 
 
 def gradient(backend, micro_batches):
     backend.model.zero_grad()
     batches = [collate(rows) for rows in micro_batches]
-    [targets] = backend.sum(sum(batch.count for batch in batches))
-    [loss] = backend.sum(backend.backward(batches, targets))
+    backend.zero_grad = lambda: None  # keep the gradient, to look at it
+    [loss] = backend.sum(update(backend, batches, lr=0.0)[0])
     gradients = {name: weight.grad for name, weight in backend.model.named_parameters()}
     return {"loss": torch.tensor(loss), **gradients}
 
@@ -49,7 +51,7 @@ def run():
         save_file(
             gradient(backend, shares[backend.rank]), Path(sys.argv[1], f"{name} {backend.rank}")
         )
-    backend.close()
+    leave_group(backend)
 
 
 if __name__ == "__main__":

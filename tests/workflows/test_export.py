@@ -146,7 +146,7 @@ def test_the_code_on_a_card_runs_in_transformers(cli, run, tmp_path, scores):
     pytest.importorskip("transformers")
     model, tokenizer = load(run, "cpu")
     if scores:
-        model = RewardModel(model.model, tokenizer.pad_id)
+        model = RewardModel(model, tokenizer.pad_id)
         model.score.weight.data = torch.linspace(-1, 1, model.config.dim)[None]
     save_model(model, tmp_path / "model")
     save_tokenizer(tokenizer, tmp_path / "model")

@@ -20,7 +20,6 @@ from companion.model.reward import RewardModel
 from companion.recipe import load_recipe
 from companion.train.optimizers import make_optimizers
 from companion.train.starting_model import adapt
-from companion.train.tuned import tune
 from companion.workflows.plan import GPUS, as_text, machine, make_job, plan, timing
 from companion.workflows.plan.machine import find_gpu
 from companion.workflows.plan.memory import block_activations
@@ -100,7 +99,6 @@ def test_activations_are_what_autograd_saves(change, precision):
     def saved(layers, rows):
         model, kept = Llama(replace(job.config, n_layers=layers, vocab_size=9)), {}
         adapt(model, job.recipe)
-        tune(model, job.recipe, torch.device("cpu"))
         model.model.embed_tokens.requires_grad_(True)  # so the first block is like any other
         documents = torch.zeros(rows, 24) if job.recipe.data.packing else None
         model.to(torch.bfloat16 if precision == "16-bit weights" else torch.float32)
@@ -138,10 +136,11 @@ def test_lasting_memory_is_what_a_step_leaves(optimizer, trained):
     changes += trained.split()
     job, planned = job_for(*changes), plan("83m", *changes, gpu="h100")["memory"]
     model = Llama(job.config)
-    model = RewardModel(model.model, 1) if job.recipe.objective == "reward" else model
+    model = RewardModel(model, 1) if job.recipe.objective == "reward" else model
     adapt(model, job.recipe)
     model(torch.zeros(1, 4, dtype=torch.long)).sum().backward()
-    optimizers = make_optimizers(model, job.recipe)
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    optimizers = make_optimizers(trained, job.recipe)
     for each in optimizers:
         each.step()
     state = [

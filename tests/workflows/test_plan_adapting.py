@@ -88,7 +88,7 @@ def test_the_share_of_work_is_pytorchs_count(trained, again):
 def test_pairs_groups_and_second_models_take_their_memory(tmp_path, model_folder, tokenizer):
     row = {"prompt": "Who?", "chosen": "Mia did it.", "rejected": "Mia did it."}
     data = write_jsonl(tmp_path / "pairs.jsonl", [row] * 9)
-    judge = RewardModel(load_model(model_folder).model, 0)
+    judge = RewardModel(load_model(model_folder), 0)
     save_model(judge, tmp_path / "judge")
     save_tokenizer(tokenizer, tmp_path / "judge")
 

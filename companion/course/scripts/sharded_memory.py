@@ -26,9 +26,11 @@ from companion.data.stories import story
 from companion.model import Llama, LlamaConfig
 from companion.processes import clean_exit
 from companion.recipe import load_recipe
-from companion.train.backends import Single, make_backend
+from companion.train.backends import Backend
 from companion.train.backends.ddp import leave_group
-from companion.train.objectives import NextToken
+from companion.train.loop import update
+from companion.train.objectives.next_token import NextToken
+from companion.train.rank import make_backend
 
 STEPS, LR = 4, 3e-3
 SETTINGS = ["optimizer=adamw", "weight_decay=0", "grad_clip=0", "batch_size=8"]
@@ -58,7 +60,7 @@ class ExampleRows:
         return tokens[:-1], tokens[1:]
 
 
-def start(name: str, dtype: str, device: torch.device) -> Single:
+def start(name: str, dtype: str, device: torch.device) -> Backend:
     with tempfile.TemporaryDirectory() as folder:
         choice = f"backend={name}"
         if name.startswith("zero"):
@@ -71,13 +73,13 @@ def start(name: str, dtype: str, device: torch.device) -> Single:
         objective = NextToken(
             example_model(), cast(Any, None), cast(Any, ExampleRows()), None, recipe
         )
-        return make_backend(objective, recipe, device, dist.get_world_size(), ddp=True)
+        return make_backend(recipe.backend_for(2), objective, device)
 
 
-def backward(backend: Single) -> float:
+def step(backend: Backend) -> float:
     batches = backend.objective.train_batches(1, backend.rank, backend.world_size)
-    [targets] = backend.sum(sum(batch.count for batch in batches))
-    return backend.sum(backend.backward(batches, int(targets)))[0]
+    loss, _ = update(backend, batches, LR)
+    return backend.sum(loss)[0]
 
 
 def blocks(tensors: Iterable[Tensor | None]) -> dict[int, int]:
@@ -100,13 +102,14 @@ def every_block() -> dict[int, int]:
     return blocks([*tensors, *(tensor.grad for tensor in tensors if tensor.is_leaf)])
 
 
-def held(backend: Single, before: dict[int, int]) -> list[int]:
+def held(backend: Backend, before: dict[int, int]) -> list[int]:
     """Bytes of weights, of gradients with the buffers that they cross in, and of the optimizer."""
     parameters = list(backend.weights.values())
     shards = [getattr(weight, "ds_tensor", None) for weight in parameters]  # ZeRO-3's
     weights = blocks([*parameters, *shards])
     # An optimizer files its state under the tensor that it updates: here, the float32 copy.
-    [states] = [optimizer.state for optimizer in backend.optimizers]
+    [adamw] = backend.optimizers or [backend.forward.basic_optimizer]  # DeepSpeed keeps its own
+    states = adamw.state
     optimizer = blocks([*states, *(value for state in states.values() for value in state.values())])
     optimizer = {address: size for address, size in optimizer.items() if address not in weights}
     known = before | weights | optimizer
@@ -114,16 +117,14 @@ def held(backend: Single, before: dict[int, int]) -> list[int]:
     return [sum(weights.values()), sum(rest), sum(optimizer.values())]
 
 
-def held_in_a_step(backend: Single, before: dict[int, int]) -> list[dict[str, int]]:
+def held_in_a_step(backend: Backend, before: dict[int, int]) -> list[dict[str, int]]:
     """Each rank's count, taken just before the last micro-batch of the second step."""
-    backward(backend)
-    backend.update(LR)  # AdamW makes its state in the first update
+    step(backend)  # AdamW makes its state in the first update
     counts = []
     backend.objective.register_forward_pre_hook(
         lambda *_: counts.append(held(backend, before)), prepend=True
     )
-    backward(backend)
-    backend.update(LR)
+    step(backend)
     mine = torch.tensor(counts[-1], device=backend.device)
     ranks = [torch.empty_like(mine) for _ in range(backend.world_size)]
     dist.all_gather(ranks, mine)
@@ -134,10 +135,8 @@ def main(names: list[str]) -> None:
     device, report = join(), {}
     keep = []  # were a backend freed, new tensors could take the addresses in `before`
     for name in names:
-        exact, losses = start(name, "float32", device), []
-        for _ in range(STEPS):
-            losses.append(backward(exact))
-            exact.update(LR)
+        exact = start(name, "float32", device)
+        losses = [step(exact) for _ in range(STEPS)]
         before = every_block()
         mixed = start(name, "bfloat16", device)
         report[name] = {"losses": losses, "bytes": held_in_a_step(mixed, before)}

@@ -1,151 +1,103 @@
-"""What a `Trainer` runs on, as the run folder needs to see it: whole weights, and whole state."""
+"""A `Trainer` as one of our backends, so that the same code validates, saves and resumes it.
 
-import copy
-from pathlib import Path
+`Trainer` takes the steps itself, so these classes use only the rest of what a backend does.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from companion.data.batches import Batch, collate
-from companion.train.backends import zero_state
-from companion.train.backends.state import State, read_state, write_shard
+from companion.inference.generate import as_text
+from companion.train.backends import Backend
+from companion.train.backends.deepspeed import DeepSpeed
+from companion.train.backends.state import Outline
 from companion.train.hf.trainer import as_inputs, loss_share
+from companion.train.objectives.next_token import SAMPLE_TOKENS, NextToken
 
 
-class Plain:
-    """One process, or DDP. Every rank holds everything."""
+class TheirNextToken(NextToken):
+    """Our batches, for a model of Transformers."""
 
-    def __init__(self, trainer: Any) -> None:
-        self.trainer, self.model = trainer, trainer.model
-        self.rank, self.world_size = trainer.args.process_index, trainer.args.world_size
-        self.weights = dict(self.model.named_parameters())
+    reads_logits = False
+    trainer: Any
 
-    def begin(self) -> None:
-        """Called once the trainer has wrapped the model and made the optimizer."""
-
-    def what_runs(self) -> dict[str, Any]:
-        """Read from the trainer, and not from what was asked of it."""
-        connected = any(
-            isinstance(module, DistributedDataParallel)
-            for module in self.trainer.model_wrapped.modules()
-        )
-        precision = {"bf16": torch.bfloat16, "fp16": torch.float16}
-        return {
-            "backend": "ddp" if connected else "single",
-            "world_size": int(self.sum(1)[0]) if connected else 1,
-            "dtype": precision.get(self.trainer.accelerator.mixed_precision, torch.float32),
-        }
-
-    def sum(self, *values: float) -> list[float]:
-        """Each value, added up over the ranks."""
-        if self.world_size == 1:
-            return list(values)
-        totals = torch.tensor(values, dtype=torch.float64, device=self.trainer.args.device)
-        dist.all_reduce(totals)
-        return totals.tolist()
-
-    @torch.no_grad()
-    def evaluate(self, batches: list[Batch]) -> float:
-        """The mean over targets. `Trainer.evaluate` takes the mean over batches."""
-        self.trainer.model_wrapped.eval()
-        with torch.compiler.set_stance("force_eager"):
-            loss = sum(self._summed_loss(batch).item() for batch in batches)
-        loss, targets = self.sum(loss, sum(batch.count for batch in batches))
-        return loss / targets
-
-    def whole_model(self) -> Any:
-        """Every rank calls this, and rank 0 gets a model to save or to sample from."""
-        return self.model if self.rank == 0 else None
-
-    def save(self, folder: Path) -> None:
-        self.sum(0)  # wait for rank 0 to make the folder
-        states = ((name, self._whole_state(name)) for name in self.weights)
-        write_shard(folder, states, self._scaler_state(), self.rank, self.world_size)
-        self.sum(0)  # and for every file to be in it
-
-    def load(self, folder: Path) -> None:
-        """Restore what `save` saved, on this engine or on any other."""
-        saved, scaler = read_state(folder, [])
-        optimizer, name_of = self.trainer.optimizer, {w: name for name, w in self.weights.items()}
-        names = [name_of[weight] for group in optimizer.param_groups for weight in group["params"]]
-        state = {
-            i: {key: value.clone() for key, value in saved[name].items()}
-            for i, name in enumerate(names)
-            if name in saved
-        }
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-        if "scale" in scaler and self.trainer.accelerator.scaler:
-            self.trainer.accelerator.scaler.load_state_dict(scaler)
-
-    def set_rate(self, lr: float) -> None:
-        for group in self.trainer.optimizer.param_groups:
-            group["lr"] = lr
-
-    def _summed_loss(self, batch: Batch) -> torch.Tensor:
+    def held_out_loss(self, batch: Batch) -> Tensor:
         inputs, device = as_inputs(batch), self.trainer.args.device
         outputs = self.trainer.model_wrapped(inputs["input_ids"].to(device), use_cache=False)
         return loss_share(outputs, inputs["labels"].to(device))
 
-    def _whole_state(self, name: str) -> State:
-        return self.trainer.optimizer.state.get(self.weights[name], {})
+    def sample(self, model: Any) -> dict[str, str]:
+        prompt, shown = self.sample_prompt()
+        context = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
+        room = max(context, self.recipe.seq_len) - len(prompt) + 1 if context > 0 else SAMPLE_TOKENS
+        ids = torch.tensor([prompt], device=model.device)
+        torch.manual_seed(self.recipe.seed)
+        written = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=min(SAMPLE_TOKENS, room),
+            do_sample=True,
+            top_k=40,
+            eos_token_id=self.tokenizer.stop_ids,
+            pad_token_id=self.tokenizer.eos_id,
+            synced_gpus=False,  # only rank 0 is here
+        )
+        text = "".join(as_text(self.tokenizer, written[0, len(prompt) :].tolist()))
+        return {"prompt": shown, "text": text}
 
-    def _scaler_state(self) -> dict[str, Any]:
-        scaler = self.trainer.accelerator.scaler
-        return scaler.state_dict() if scaler else {}
 
+class Plain(Backend):
+    """One process, or DDP."""
 
-class Zero(Plain):
-    """DeepSpeed. Rank 0 keeps a plain copy of the model on its CPU, and gathers into that."""
-
-    def __init__(self, trainer: Any) -> None:
-        super().__init__(trainer)
-        self.plain = copy.deepcopy(self.model) if self.rank == 0 else None
-        self.exact = {name: weight.data for name, weight in self.weights.items()}
+    def __init__(self, objective: TheirNextToken) -> None:
+        self.objective, self.recipe, self.model = objective, objective.recipe, objective.model
+        self.trainer = trainer = objective.trainer
+        self.rank, self.world_size = trainer.args.process_index, trainer.args.world_size
+        self.device = trainer.args.device
+        self.weights = {n: w for n, w in self.model.named_parameters() if w.requires_grad}
 
     def begin(self) -> None:
-        """In 16 bits, DeepSpeed makes its float32 copy from the weights after rounding them."""
-        self.engine = self.trainer.model_wrapped
-        if self.what_runs()["dtype"] != torch.float32:
-            for name, weight in self._trained().items():
-                zero_state.set_whole(weight, self.exact[name])
+        """Once the trainer has wrapped the model, note what runs. It may not be what we asked."""
+        self.forward, accelerator = self.trainer.model_wrapped, self.trainer.accelerator
+        if any(isinstance(part, DistributedDataParallel) for part in self.forward.modules()):
+            self.name = "ddp"
+        else:
+            self.world_size = 1
+        precision = {"bf16": torch.bfloat16, "fp16": torch.float16}
+        self.dtype = precision.get(accelerator.mixed_precision, torch.float32)
+        self.optimizers = [self.trainer.optimizer]
+        self.scaler = accelerator.scaler or torch.amp.GradScaler(enabled=False)
+
+    def autocast(self) -> AbstractContextManager:
+        return nullcontext()  # the trainer has wrapped the model in it
+
+
+class Zero(DeepSpeed, Plain):
+    def __init__(self, objective: TheirNextToken) -> None:
+        Plain.__init__(self, objective)
+        self.outline = Outline(self.model, self.rank)
+        self.exact = {weight: weight.data for weight in self.weights.values()}
+
+    def begin(self) -> None:
+        self.forward = engine = self.trainer.model_wrapped
+        self.world_size = engine.dp_world_size
+        self.dtype = torch.float16 if engine.fp16_enabled() else torch.float32
+        if engine.bfloat16_enabled():
+            self.dtype = torch.bfloat16
+        self.undo_rounding(self.exact)
         self.exact.clear()
 
-    def what_runs(self) -> dict[str, Any]:
-        half = torch.float16 if self.engine.fp16_enabled() else torch.float32
-        return {
-            "backend": "deepspeed",
-            "world_size": self.engine.dp_world_size,
-            "dtype": torch.bfloat16 if self.engine.bfloat16_enabled() else half,
-            "zero_stage": int(self.engine.zero_optimization_stage()),
-            "offload_optimizer": bool(self.engine.zero_cpu_offload()),
-            "offload_weights": getattr(self.engine.zero_offload_param(), "device", "") == "cpu",
-        }
+    def make_room_for_state(self) -> None:
+        self.set_learning_rate(0.0)
+        self.forward.train()
+        self.forward.set_gradient_accumulation_boundary(True)
+        self.forward.backward(self.objective.held_out_loss(collate([])))
+        self.forward.step()
 
-    def whole_model(self) -> Any:
-        for name, weight in self._trained().items():
-            whole = zero_state.whole_weight(weight)
-            if self.plain:
-                self.plain.get_parameter(name).data.copy_(whole)
-        return self.plain
-
-    def load(self, folder: Path) -> None:
-        saved, scaler = read_state(folder, [])
-        # The engine makes room for the state at its first update. This one changes no weight.
-        self.set_rate(0.0)
-        self.engine.train()
-        self.engine.set_gradient_accumulation_boundary(True)
-        self.engine.backward(self._summed_loss(collate([])))
-        self.engine.step()
-        zero_state.restore(self.engine, self.weights, saved, scaler)
-
-    def _trained(self) -> dict[str, torch.Tensor]:
-        return {name: weight for name, weight in self.weights.items() if weight.requires_grad}
-
-    def _whole_state(self, name: str) -> State:
-        weight = self.weights[name]
-        return zero_state.whole_state(self.engine, weight) if weight.requires_grad else {}
-
-    def _scaler_state(self) -> dict[str, Any]:
-        return zero_state.scaler_state(self.engine)
+    def details(self) -> dict[str, Any]:
+        offloaded_to = getattr(self.forward.zero_offload_param(), "device", "")
+        return super().details() | {"offload_weights": offloaded_to == "cpu"}

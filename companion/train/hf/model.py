@@ -1,26 +1,18 @@
-"""Which model a recipe asks Transformers for, and whether it can be trained.
-
-The two settings that rest on how an architecture reads positions: packing and RoPE scaling.
-
-For some architectures, Qwen2 among them, `AutoTokenizer` splits text by that family's own rules,
-whatever the folder says. So a run has to train with those rules, or its model would load with
-other ids than it learned.
-"""
+"""Turn a recipe into the config of one of Transformers' models, and a tokenizer that fits it."""
 
 import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from companion.console import note
-from companion.errors import CompanionError, first_line, require
+from companion.errors import CompanionError, first_line
 from companion.files import read_json
 from companion.hub import find_config, find_model, tokenizer_of_config
 from companion.inference.loading import check_vocabulary
 from companion.model.adapter import vocabulary_size
 from companion.model.config import (
+    OWN_TYPE,
     TRANSFORMERS_NAMES,
     LlamaConfig,
     from_transformers,
@@ -30,31 +22,20 @@ from companion.model.config import (
 from companion.recipe import Recipe
 from companion.tokenizer import Tokenizer, save_tokenizer
 from companion.tokenizer.sentencepiece import PROBE
-from companion.train.hf.refusals import check_settings, check_start
 from companion.train.starting_model import model_config
+
+# These architectures have one RoPE for all their blocks, set as a Llama's is.
+CAN_STRETCH = ("llama", "mistral", "mixtral", "qwen2", "qwen3")
+# These start a new text wherever `position_ids` starts again. Others take no notice, and would let
+# a conversation read the one before it.
+CAN_PACK = (*CAN_STRETCH, "gemma2", "gemma3_text", "gpt2", "phi3")
+BY_LENGTH = ("dynamic", "longrope")  # Transformers sets these by the longest text in a batch
+TEXTS = [PROBE, "It's 2024.\n\nShe SAID:  'I'LL go.'\r\n(cafe\u0301)  "]
 
 
 def keep_kernels_local() -> None:
     """For some architectures, such as RWKV, Transformers would fetch a kernel and run it."""
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
-
-
-def check_model(recipe: Recipe, tokenizer: Tokenizer | None = None) -> None:
-    """Refuse, before any rank starts, what this path cannot do."""
-    keep_kernels_local()
-    for library in ("transformers", "accelerate"):
-        require(library, "trainer", "trainer=transformers")
-    check_settings(recipe)
-    config = transformers_config(recipe, tokenizer)
-    if recipe.init_from:
-        check_start(recipe.init_from)
-    if recipe.data.packing:
-        check_packing(config)
-    if (recipe.lora.rank or recipe.freeze_except) and not tokenizer:  # once is enough
-        from companion.train.hf.weights import choose_weights, from_config
-
-        with torch.device("meta"):
-            choose_weights(from_config(config, recipe), recipe)
 
 
 def transformers_config(recipe: Recipe, tokenizer: Tokenizer | None = None) -> Any:
@@ -81,7 +62,8 @@ def _pretrained(recipe: Recipe, name: str) -> Any:
     config = parse_config(read_json(find_config(name)), name)
     text = config.get_text_config()
     for key, value in recipe.model.shape().items():
-        if value != (theirs := _setting(text, key)):
+        theirs = _setting(text, key)
+        if value != theirs:
             raise CompanionError(
                 f"model.{key}={value}, but {name} has {theirs}. With init_from the shape comes "
                 f"from that model, so leave model.{key} out."
@@ -89,7 +71,8 @@ def _pretrained(recipe: Recipe, name: str) -> Any:
     stretch(text, recipe)
     if rope_kind(text) == "dynamic":  # its max_position_embeddings is where the scaling starts
         return config
-    if recipe.seq_len > (context := _setting(text, "max_seq_len") or recipe.seq_len):
+    context = _setting(text, "max_seq_len") or recipe.seq_len
+    if recipe.seq_len > context:
         if not _setting(text, "rope_theta"):
             raise CompanionError(
                 f"seq_len={recipe.seq_len}, but {name} has only {context} positions. Lower seq_len."
@@ -148,6 +131,8 @@ def parse_config(stored: dict[str, Any], name: str | Path) -> Any:
     from transformers import MODEL_FOR_MASKED_LM_MAPPING as READS_BOTH_WAYS
 
     kind = str(stored.get("model_type"))
+    if kind == OWN_TYPE:
+        raise CompanionError(f"{name} was trained with model.code, so it needs trainer=companion.")
     if kind not in CONFIG_MAPPING:
         own = "It brings code of its own, which is never run. " if "auto_map" in stored else ""
         raise CompanionError(
@@ -188,21 +173,14 @@ def _no_such_setting(key: str, config: Any) -> CompanionError:
     )
 
 
-# They have one RoPE for all their blocks, set as a Llama's is.
-CAN_STRETCH = ("llama", "mistral", "mixtral", "qwen2", "qwen3")
-# They start a new text wherever `position_ids` starts again. Others take no notice, and would let
-# a conversation read the one before it.
-CAN_PACK = (*CAN_STRETCH, "gemma2", "gemma3_text", "gpt2", "phi3")
-BY_LENGTH = ("dynamic", "longrope")  # Transformers sets these by the longest text in a batch
-
-
 def rope_kind(config: Any) -> str:
     return (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
 
 
 def stretch(config: Any, recipe: Recipe) -> None:
     """Scale RoPE in place, just as for our Llama, if the recipe asks for that."""
-    if not (kind := recipe.model.rope_scaling):
+    kind = recipe.model.rope_scaling
+    if not kind:
         return
     if config.model_type not in CAN_STRETCH:
         raise CompanionError(
@@ -225,17 +203,17 @@ def check_packing(config: Any) -> None:
             f"data.packing is not known to keep conversations apart in a {config.model_type} "
             f"model, but only in {', '.join(CAN_PACK)}. Use data.packing=false."
         )
-    if (kind := rope_kind(config)) in BY_LENGTH:
+    kind = rope_kind(config)
+    if kind in BY_LENGTH:
         raise CompanionError(
             f"With {kind} RoPE, Transformers lets the longest conversation in a packed row change "
             "the others. Use data.packing=false."
         )
 
 
-TEXTS = [PROBE, "It's 2024.\n\nShe SAID:  'I'LL go.'\r\n(cafe\u0301)  "]
-
-
 def as_transformers_will_load(tokenizer: Tokenizer, config: Any) -> Tokenizer:
+    """For some architectures, Qwen2 among them, `AutoTokenizer` splits text by that family's own
+    rules, whatever the folder says. A run has to train with the ids that its model will get."""
     from transformers import AutoTokenizer
     from transformers.models.auto import tokenization_auto
 

@@ -1,12 +1,34 @@
 """What `trainer=transformers` cannot do is refused here, before any rank starts."""
 
+import torch
+
 from companion.device import pick_devices
-from companion.errors import CompanionError
+from companion.errors import CompanionError, require
 from companion.hub import base_of, find_model
+from companion.model.adapter import plain_lora_config
 from companion.model.folder import weight_files
 from companion.recipe import Recipe
-from companion.train.hf.adapters import adapter_config
+from companion.tokenizer import Tokenizer
+from companion.train.hf.model import check_packing, keep_kernels_local, transformers_config
 from companion.train.starting_model import check_can_write
+
+
+def check_model(recipe: Recipe, tokenizer: Tokenizer | None = None) -> None:
+    """Refuse, before any rank starts, what this path cannot do."""
+    keep_kernels_local()
+    for library in ("transformers", "accelerate"):
+        require(library, "trainer", "trainer=transformers")
+    check_settings(recipe)
+    config = transformers_config(recipe, tokenizer)
+    if recipe.init_from:
+        check_start(recipe.init_from)
+    if recipe.data.packing:
+        check_packing(config)
+    if (recipe.lora.rank or recipe.freeze_except) and not tokenizer:  # once is enough
+        from companion.train.hf.weights import choose_weights, from_config
+
+        with torch.device("meta"):
+            choose_weights(from_config(config, recipe), recipe)
 
 
 def check_settings(recipe: Recipe) -> None:
@@ -37,8 +59,9 @@ def check_keys(recipe: Recipe) -> None:
 
 
 def check_start(name: str) -> None:
-    weight_files(folder := find_model(name))
+    folder = find_model(name)
+    weight_files(folder)
     check_can_write(name)
     if base := base_of(folder):
-        adapter_config(folder)
+        plain_lora_config(folder)
         weight_files(find_model(base))

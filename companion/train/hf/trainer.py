@@ -1,7 +1,4 @@
-"""A recipe as a `Trainer`: its arguments, its batches and its loss.
-
-`accelerate launch` hands its config file over in environment variables. Read them.
-"""
+"""A recipe as a `Trainer`: its arguments, its batches and its loss."""
 
 import os
 from collections.abc import Iterator
@@ -19,7 +16,7 @@ from companion.device import pick_dtype, take_device
 from companion.errors import CompanionError
 from companion.recipe import Recipe
 from companion.train.deepspeed_config import deepspeed_config, import_deepspeed
-from companion.train.objectives import NextToken
+from companion.train.objectives.next_token import NextToken
 
 
 class MicroBatches(IterableDataset):
@@ -161,7 +158,8 @@ UNSUPPORTED = ("FSDP", "MEGATRON_LM", "PARALLELISM_CONFIG")
 def take_accelerate_settings(recipe: Recipe) -> tuple[Recipe, bool]:
     """The recipe with the file's choices in it, and whether ZeRO-3 should offload the weights.
 
-    The variables are removed, so that `Trainer` has one source for each setting.
+    `accelerate launch` hands its config file over in variables. They are removed, so that
+    `Trainer` has one source for each setting.
     """
 
     def take(name: str) -> str | None:

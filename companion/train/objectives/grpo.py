@@ -1,7 +1,4 @@
-"""GRPO: write several replies to a prompt, and make those that beat the others likelier.
-
-A group of replies to each of several prompts, all written in one batch.
-"""
+"""GRPO: write several replies to a prompt, and make those that beat the others likelier."""
 
 import random
 from collections.abc import Sequence
@@ -15,16 +12,16 @@ from torch import Tensor
 
 from companion.data.batches import IGNORE, Batch, Prompt, collate
 from companion.device import autocast, pick_dtype
-from companion.inference.generate import Decoder, as_text, evaluating, write_rows
+from companion.inference.generate import Decoder, as_text, write_rows
 from companion.inference.sampling import keep_top_k
 from companion.model import Llama
+from companion.model.parts import evaluating
 from companion.recipe import Recipe
 from companion.tokenizer import Tokenizer
-from companion.train.objectives.next_token import log_probabilities
-from companion.train.objectives.objective import Objective
-from companion.train.objectives.reference import Reference
-from companion.train.objectives.reward_functions import Rewards
-from companion.train.tuned.compiling import uncompiled
+from companion.train.objectives.dpo import reference_log_probabilities
+from companion.train.objectives.next_token import NextToken
+from companion.train.objectives.reward_functions import Rewards, load_reward
+from companion.train.tuned import uncompiled
 
 
 @dataclass(frozen=True)
@@ -52,12 +49,13 @@ def advantages_of(rewards: Float[Tensor, "prompts group"]) -> Float[Tensor, "pro
     return centred / (rewards.std(dim=1, keepdim=True) + 1e-4)
 
 
-class GRPO(Objective):
+class GRPO(NextToken):
     measures = ("reward", "length", "no_signal", "kl", "clipped")
 
-    def __init__(self, *parts: Any, frozen: Llama | None, rewards: Rewards) -> None:
-        super().__init__(*parts)
-        self.reference, self.rewards = Reference(self.model, frozen), rewards
+    def __init__(self, *parts: Any, frozen: Llama | None, rewards: Rewards | None = None) -> None:
+        """`rewards` scores the replies. If None, it is what `grpo.reward` names."""
+        super().__init__(*parts, frozen=frozen)  # type: ignore[misc]
+        self.rewards = rewards
         self.updates = self.recipe.grpo.updates
 
     def collate(self, rows: Sequence[Prompt]) -> PromptBatch:
@@ -88,8 +86,8 @@ class GRPO(Objective):
     def forward(self, batch: Rollouts) -> Tensor:
         settings = self.recipe.grpo
         if settings.kl and batch.reference is None:
-            batch.reference = self.reference.log_probabilities(batch.rows, settings.temperature)
-        new = log_probabilities(self.model, batch.rows, settings.temperature)
+            batch.reference = reference_log_probabilities(self, batch.rows, settings.temperature)
+        new = -self.cross_entropy(self.policy, batch.rows, temperature=settings.temperature)
         if batch.old is None:  # at a step's first update, the model is still the one that wrote
             batch.old = new.detach()
 
@@ -114,6 +112,8 @@ class GRPO(Objective):
         return -self._score(batch.prompts, replies).sum()
 
     def _score(self, prompts: Sequence[Prompt], replies: list[list[int]]) -> Float[Tensor, " B"]:
+        if self.rewards is None:  # only now has the backend put the model on its device
+            self.rewards = load_reward(self.recipe.grpo.reward or "", self.model.device)
         texts = ["".join(as_text(self.tokenizer, reply)) for reply in replies]
         rewards = torch.tensor(self.rewards(prompts, texts), dtype=torch.float64)
         self.measure(reward=rewards, length=torch.tensor([len(reply) for reply in replies]))
@@ -130,7 +130,7 @@ def write_replies(
     """Each prompt's `group_size` replies in turn, with their stop tokens. `greedy` writes one."""
     settings = recipe.grpo
     group = range(1 if greedy else settings.group_size)
-    # Each reply has dice of its own, so it does not matter which batch or rank writes it.
+    # Each reply has its own random numbers, so it does not matter which batch or rank writes it.
     dice = [random.Random(f"{recipe.seed} {p.place} {i}") for p in prompts for i in group]
     room = [recipe.seq_len + 1 - len(prompt.ids) for prompt in prompts for _ in group]
     room = [min(tokens, settings.max_new_tokens) for tokens in room]

@@ -9,13 +9,14 @@ from torch.nn import functional as F
 from companion.data.batches import IGNORE, Batch, Pair, collate_pairs
 from companion.device import send
 from companion.model.reward import RewardModel
-from companion.train.objectives.objective import Objective
+from companion.train.objectives.next_token import NextToken
 
 
-class BradleyTerry(Objective):
+class BradleyTerry(NextToken):
     """The chance that one reply is preferred is the sigmoid of its lead over the other."""
 
     measures = ("accuracy", "margin")
+    reads_logits = False
 
     def collate(self, rows: Sequence[Pair]) -> Batch:
         return collate_pairs(rows, self.model.pad_id)
@@ -34,7 +35,7 @@ class BradleyTerry(Objective):
         return {"prompt": self.sample_prompt()[1], "text": "".join(lines)}
 
 
-def preference_loss(objective: Objective, rewards: Tensor, pairs: int) -> Tensor:
+def preference_loss(objective: NextToken, rewards: Tensor, pairs: int) -> Tensor:
     """`rewards` has those of the chosen replies, and then those of the rejected."""
     margins = rewards[:pairs] - rewards[pairs : 2 * pairs]
     objective.measure(accuracy=(margins.sign() + 1) / 2, margin=margins)  # a tie is half right

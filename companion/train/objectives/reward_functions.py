@@ -1,7 +1,4 @@
-"""What `grpo.reward` may name: a function of ours, a function of yours, or a reward model.
-
-Ask a reward model what it thinks of some replies.
-"""
+"""What `grpo.reward` may name: a function of ours, a function of yours, or a reward model."""
 
 import importlib.util
 import inspect
@@ -85,7 +82,8 @@ def _function(name: str) -> Callable[..., Any] | None:
             "file.py:function, or a reward model."
         )
     found = vars(_run_file(Path(file)))
-    if not callable(function := found.get(wanted)):
+    function = found.get(wanted)
+    if not callable(function):
         functions = [key for key, value in found.items() if inspect.isfunction(value)]
         hint = did_you_mean(wanted, functions) if functions else "It defines none."
         raise CompanionError(f"{file} has no function `{wanted}`. {hint}")

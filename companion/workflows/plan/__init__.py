@@ -21,7 +21,7 @@ from companion.train.backends.refusals import check_anywhere
 from companion.train.hf.refusals import check_keys
 from companion.train.objectives.reward_functions import OURS
 from companion.train.prepare import MOST_VAL_TOKENS, open_sources
-from companion.train.tuned.compiling import compiles
+from companion.train.tuned import compiles
 from companion.workflows.plan.corpus import Corpus, packed, survey, trial_tokenizer
 from companion.workflows.plan.job import Job
 from companion.workflows.plan.machine import GPUS, named_machine, this_machine

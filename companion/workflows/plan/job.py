@@ -7,10 +7,8 @@ from functools import cached_property
 import torch
 
 from companion.model import LlamaConfig
-from companion.model.llama import Block
 from companion.recipe import Recipe
 from companion.train.deepspeed_config import deepspeed_config, zero_stage
-from companion.train.tuned import block_for
 from companion.workflows.plan.corpus import Corpus
 from companion.workflows.plan.machine import Machine
 from companion.workflows.plan.shape import Weights, weights_of
@@ -31,12 +29,6 @@ class Job:
     @property
     def tuned(self) -> bool:
         return self.recipe.tuned and self.recipe.trainer == "companion"
-
-    @cached_property
-    def block(self) -> type[Block]:
-        """The class of block that the run would use."""
-        dtype = getattr(torch, self.machine.dtype)
-        return block_for(self.recipe, self.machine.device, dtype) if self.tuned else Block
 
     @property
     def sequences(self) -> int:

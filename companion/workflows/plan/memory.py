@@ -5,9 +5,7 @@ The bytes that the forward pass keeps for the backward pass, for each token.
 
 from bisect import bisect_right
 
-from companion.model.llama import Block
-from companion.train.tuned.blocks import FusedBlock, LeanBlock, shares_heads
-from companion.train.tuned.head import rows_at_once
+from companion.train.tuned import rows_at_once
 from companion.workflows.plan.job import Job
 from companion.workflows.plan.shape import NORMS, block_matrices, layer_shapes
 
@@ -28,10 +26,6 @@ def block_activations(job: Job, length: int, trained: frozenset[str]) -> int:
     """`trained` names the block's layers that are trained, or have an adapter."""
     config, width = job.config, number_width(job)
     size = _attention(job, length) + 2 * width * config.dim * bool(config.dropout)
-    if job.block is LeanBlock:  # each norm's input, the gate, and what it gates
-        copied = "o_proj" in trained and not _attention_is_fused(job)  # the heads, side by side
-        size += width * config.n_heads * config.head_dim * copied
-        return size + width * (2 * config.dim + 2 * config.hidden_dim)
     return size + _norms_and_layers(job, trained)
 
 
@@ -39,7 +33,7 @@ def _norms_and_layers(job: Job, trained: frozenset[str]) -> int:
     config, lora, width = job.config, job.recipe.lora, number_width(job)
     autocast = width == 2 and job.backend not in ("fsdp", "deepspeed")
     # Each norm keeps its input in float32 and, if its gain is trained, a unit vector.
-    unit = 4 if autocast or job.block is FusedBlock else width
+    unit = 4 if autocast else width
     size = config.dim * (2 * 4 + unit * len(trained.intersection(NORMS)))
     size += 3 * width * config.hidden_dim
 
@@ -47,8 +41,7 @@ def _norms_and_layers(job: Job, trained: frozenset[str]) -> int:
     for layers in SAME_INPUT:
         readers, inputs = len(layers & trained), shapes[min(layers)][0]
         # Autocast makes a 16-bit copy for each reader. So does dropout, with a mask beside it.
-        each_has_one = autocast and job.block is not FusedBlock
-        copies = 2 * readers if lora.dropout else readers if each_has_one else min(1, readers)
+        copies = 2 * readers if lora.dropout else readers if autocast else min(1, readers)
         size += width * (copies * inputs + readers * (lora.rank or 0))
     if lora.dropout and autocast:  # a norm's output is in float32, and so is its mask
         size += 2 * config.dim * len(trained - {"o_proj", "down_proj"})
@@ -61,12 +54,7 @@ def _attention(job: Job, length: int) -> int:
     if not _attention_is_fused(job):
         for_each_score = 4 + 2 * (width == 2) + (width + 4) * bool(config.dropout)
         return 3 * heads + config.n_heads * length * for_each_score
-    shared = job.block is not Block and shares_heads(job.machine.device)
-    keys = heads * config.n_kv_heads // config.n_heads if shared else heads
-    size = 2 * heads + 2 * keys + width * length * job.recipe.data.packing  # packed rows' mask
-    if job.block is FusedBlock and (shared or config.n_kv_heads == config.n_heads):
-        size += heads + keys  # v is a view of one tensor, which holds the unturned q and k too
-    return size
+    return 4 * heads + width * length * job.recipe.data.packing  # packed rows' mask
 
 
 def number_width(job: Job) -> int:

@@ -21,9 +21,12 @@ from companion.inference.generate import Decoder
 from companion.inference.sampling import Sampling, choose
 from companion.model import Llama, LlamaConfig, save_model
 from companion.model.lora import merged
+from companion.model.parts import evaluating
 from companion.recipe import Recipe
-from companion.train.backends import Single
-from companion.train.objectives import NextToken
+from companion.train.backends import Backend
+from companion.train.backends.state import save_state
+from companion.train.loop import update as take_update
+from companion.train.objectives.next_token import NextToken
 from companion.train.starting_model import adapt
 
 SECONDS_OF_STEPS = 4
@@ -55,11 +58,14 @@ def probe(order: dict[str, Any]) -> dict[str, float]:
     no_data: Any = None
     model = Llama(config)
     adapt(model, recipe)
-    backend = Single(NextToken(model, no_data, no_data, None, recipe), recipe, device)
+    backend = Backend(NextToken(model, no_data, no_data, None, recipe), recipe, device)
 
     def step() -> tuple[float, float]:
-        passes = timed(lambda: backend.backward([collate(made_up)], batch.count))
-        return passes, timed(lambda: backend.update(1e-4))
+        both = timed(lambda: take_update(backend, [collate(made_up)], 1e-4))
+        alone = timed(
+            lambda: take_update(backend, [collate([(tokens[0, :1], tokens[0, :1])])], 1e-4)
+        )
+        return max(0, both - alone), alone
 
     step()  # the first is slow: it asks for memory, and picks kernels
     warmed_up = time.perf_counter() - began
@@ -68,8 +74,8 @@ def probe(order: dict[str, Any]) -> dict[str, float]:
         steps.append(step())
     passes, update = map(mean, zip(*steps, strict=True))
 
-    with backend.validating():
-        validating = [timed(lambda: backend.evaluate([batch])) for _ in range(1 + len(steps) // 8)]
+    with evaluating(model), torch.no_grad():
+        validating = [timed(lambda: backend.objective(batch)) for _ in range(1 + len(steps) // 8)]
         decoder, generator = Decoder(backend.model, [[0]], config.vocab_size), torch.Generator()
         sampling = [
             timed(lambda: decoder.append(choose(decoder.logits, Sampling(top_k=40), generator)))
@@ -88,7 +94,7 @@ def probe(order: dict[str, Any]) -> dict[str, float]:
     }
 
 
-def _save(backend: Single) -> int:
+def _save(backend: Backend) -> int:
     """Write a whole model and the optimizer's state. Return their bytes."""
     cache_folder().mkdir(parents=True, exist_ok=True)  # the usual temporary folder may be in memory
     with (
@@ -96,7 +102,7 @@ def _save(backend: Single) -> int:
         new_folder(Path(folder, "checkpoint")) as draft,
     ):
         save_model(merged(backend.model) if backend.recipe.lora.rank else backend.model, draft)
-        backend.save(draft)
+        save_state(backend, draft)
         return sum(file.stat().st_size for file in draft.iterdir())
 
 

@@ -122,7 +122,7 @@ def weights_of(recipe: Recipe, config: LlamaConfig) -> Weights:
 
     with torch.device("meta"):  # shapes only
         llama = Llama(config)
-        model: nn.Module = RewardModel(llama.model, 0) if scores else llama
+        model: nn.Module = RewardModel(llama, 0) if scores else llama
         if lora.rank:
             add_lora(model, lora.rank, targets=lora.targets)
         else:

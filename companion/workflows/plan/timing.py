@@ -17,7 +17,7 @@ from companion.files import cache_folder, read_json
 from companion.hub import ADAPTER_CONFIG, find_config
 from companion.launch.torchrun import local_environment
 from companion.processes import child_environment
-from companion.train.objectives import SAMPLE_TOKENS
+from companion.train.objectives.next_token import SAMPLE_TOKENS
 from companion.workflows.plan.job import Job
 from companion.workflows.plan.machine import Gpu
 from companion.workflows.plan.memory import MARGIN, block_activations, memory, moments

@@ -32,7 +32,7 @@ LORA = ["lora.rank=3", "lr=0.01"]
 
 @pytest.fixture(autouse=True)
 def _short_samples(monkeypatch):
-    monkeypatch.setattr("companion.train.hf.run.SAMPLE_TOKENS", 4)
+    monkeypatch.setattr("companion.train.hf.engine.SAMPLE_TOKENS", 4)
 
 
 def in_both(folder, data, *settings):

@@ -26,7 +26,7 @@ slow = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def _short_samples(monkeypatch):
-    monkeypatch.setattr("companion.train.hf.run.SAMPLE_TOKENS", 4)
+    monkeypatch.setattr("companion.train.hf.engine.SAMPLE_TOKENS", 4)
 
 
 def test_pretraining_our_shape_gives_our_loops_numbers(tmp_path, text_file):

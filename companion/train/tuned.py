@@ -1,10 +1,18 @@
-"""A head that goes from hidden vectors to the loss, and never holds all the logits.
+"""Speed-ups that are applied to the model from outside, and leave what it computes as it is.
 
-With a large vocabulary the logits are the largest tensor of a step, and the plain loss holds
-three of that size. Here the tokens go through a few at a time.
+`torch.compile` derives faster code from the model's own. The chunked loss replaces the model's last
+matrix product: with a large vocabulary the logits are the largest tensor of a step, and the plain
+loss holds three of that size, so here the tokens go through the head a few at a time.
 """
 
+import os
+import shutil
+import sys
+import sysconfig
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,34 +21,71 @@ from torch import Tensor, nn
 from torch.autograd import Function
 from torch.nn import functional as F
 
-from companion.model.token_rows import matrix_of
+from companion.device import pick_dtype
+from companion.model.parts import blocks_of
+from companion.model.token_rows import HeadWithRows, matrix_of
+from companion.recipe import Recipe
 
+FEWEST_STEPS = 200  # that may win back the time spent compiling
 # How many logits to hold: on a CPU what fits its cache, and on a GPU enough to keep it busy.
 LOGITS_ON_A_CPU, LOGITS_ON_A_GPU = 2**19, 2**26
 FEWEST_ROWS = 128  # with fewer, the time goes on reading the weight
 
 
-class ChunkedHead(nn.Linear):
-    """The loss is part of `forward`, because only there does ZeRO-3 gather the weight."""
+def speed_up(model: nn.Module, recipe: Recipe, device: torch.device) -> None:
+    if compiles(recipe, device):
+        for block in blocks_of(model).values():  # they are alike, so they compile only once
+            block.compile(mode="reduce-overhead" if recipe.cuda_graphs else None)
+    if device.type == "cuda" and recipe.tuned and pick_dtype(recipe.dtype, device) != torch.float32:
+        torch.set_float32_matmul_precision("high")  # TF32 for what is left, such as Muon
 
-    def forward(
-        self,
-        hidden: Float[Tensor, "... D"],
-        targets: Int[Tensor, " N"] | None = None,
-        summed: bool = True,
-    ) -> Tensor:
-        """With no targets, the logits. With them, the cross-entropy: its sum, or each token's."""
-        weight = matrix_of(self)
-        if targets is None:
-            return F.linear(hidden, weight)
-        if summed and torch.is_grad_enabled():
-            return SummedLoss.apply(hidden, weight, targets)
-        losses = EachLoss.apply(hidden, weight, targets)
-        return losses.sum() if summed else losses
+
+def compiles(recipe: Recipe, device: torch.device) -> bool:
+    """`auto` wants a long run, rows of one shape, and a GPU that Triton can write kernels for."""
+    if recipe.compile != "auto" or recipe.cuda_graphs:
+        return recipe.compile is True or recipe.cuda_graphs
+    long = recipe.steps is None or recipe.steps >= FEWEST_STEPS
+    steady = recipe.objective == "pretrain" and recipe.backend_for(1) != "deepspeed"
+    return long and steady and device.type == "cuda" and _has_triton(device)
+
+
+def _has_triton(gpu: torch.device) -> bool:
+    c_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    # Not by compute capability: AMD's Vega reports 9, and Triton cannot compile for it.
+    recent = pick_dtype("auto", gpu) == torch.bfloat16
+    return bool(find_spec("triton") and c_compiler and headers and recent)
+
+
+def uncompiled() -> AbstractContextManager:
+    """For work whose shapes keep changing. The compiler gives up after a few new shapes."""
+    in_use = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if in_use else nullcontext()
+
+
+def can_chunk(head: nn.Module) -> bool:
+    """Only if the head is just a matrix product."""
+    return type(head) in (nn.Linear, HeadWithRows) and head.bias is None
+
+
+def chunked_cross_entropy(
+    head: nn.Module,
+    hidden: Float[Tensor, "N D"],
+    targets: Int[Tensor, " N"],
+    summed: bool,
+    temperature: float = 1.0,
+) -> Tensor:
+    """The cross-entropy of `head(hidden) / temperature`: its sum, or each token's."""
+    if temperature != 1:  # the head is linear, so dividing what goes in divides the logits
+        hidden = hidden / temperature
+    if summed and torch.is_grad_enabled():
+        return SummedLoss.apply(hidden, matrix_of(head), targets)
+    losses = EachLoss.apply(hidden, matrix_of(head), targets)
+    return losses.sum() if summed else losses
 
 
 class SummedLoss(Function):
-    """Every token counts alike in a sum, so a chunk's gradients can be taken while it is here."""
+    """Every token counts alike in a sum, so the forward pass can take each chunk's gradients."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The lean step and the preallocated cache give what the plain model gives."""
+"""Decoding with a cache gives what the model gives for the whole text."""
 
 import copy
 import subprocess
@@ -11,28 +11,22 @@ from hypothesis import strategies as st
 from torch import nn
 
 from companion.errors import CompanionError
-from companion.inference import Sampling, generate, load, products, stock
+from companion.inference import Sampling, generate, load, loading
 from companion.inference.generate import Decoder
-from companion.inference.step import Step
 from companion.model import KVCache, llama, load_model, save_model
 from companion.model.kv_cache import PreallocatedCache
 from companion.model.lora import add_lora
 from companion.model.rope_scaling import KINDS, RopeScaling
-from companion.train.tuned.blocks import FusedBlock, LeanBlock
-from companion.train.tuned.head import ChunkedHead
 from tests.helpers import assert_close, random_llama
 
 
 class Plain(Decoder):
-    """The model's own forward pass, over the cache that concatenates."""
+    """Over the cache that concatenates."""
 
-    def _run(self, tokens):
+    def _read(self, tokens):
         if not self.cache.length:
             self.cache = KVCache()
-        return super()._run(tokens)
-
-    def _shortcut(self):
-        return None
+        return super()._read(tokens)
 
 
 def both(model, prompts=([5, 6, 7], [8])):
@@ -46,13 +40,6 @@ def step_alike(decoders, tolerance=1e-4):
     assert_close(decoders[0].logits, decoders[1].logits, tolerance)
 
 
-def test_the_step_follows_todays_model_file():
-    assert stock.source_checksum() == stock.FOLLOWS, (
-        "llama.py has changed, so decoding takes the slower, plain path. Make step.py agree with "
-        f"it, and then set FOLLOWS in stock.py to {stock.source_checksum():#x}."
-    )
-
-
 @settings(max_examples=40)
 @given(
     groups=st.integers(1, 3),
@@ -63,7 +50,9 @@ def test_the_step_follows_todays_model_file():
     lengths=st.lists(st.integers(1, 12), min_size=1, max_size=4),
     rows=st.lists(st.integers(0, 11), min_size=1, max_size=20),
 )
-def test_the_step_gives_the_plain_logits(groups, sharing, head_dim, tied, kind, lengths, rows):
+def test_the_preallocated_cache_gives_the_plain_logits(
+    groups, sharing, head_dim, tied, kind, lengths, rows
+):
     shape = {"n_heads": groups * sharing, "n_kv_heads": groups, "head_dim": head_dim}
     scaling = kind and RopeScaling(kind, 4.0, 8)
     model = random_llama(**shape, tie_embeddings=tied, rope_scaling=scaling, norm_eps=0.01)
@@ -73,20 +62,15 @@ def test_the_step_gives_the_plain_logits(groups, sharing, head_dim, tied, kind, 
         decoder.select(torch.tensor(rows) % len(lengths))
     step_alike(decoders)
     step_alike(decoders)
-    assert decoders[0].step
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_in_16_bits_the_step_rounds_no_worse_than_the_plain_pass(model_folder, dtype):
-    """The two round in different places, so each is held to float32, and not to the other."""
-    step, plain = both(load(model_folder, "cpu", dtype)[0])
-    exact, errors = both(load(model_folder, "cpu", "float32")[0])[1], []
-    for tokens in torch.randint(97, (30, 2)):
-        for decoder in (step, plain, exact):
-            decoder.append(tokens)
-        errors.append([(one.logits - exact.logits).abs().mean() for one in (step, plain)])
-    of_step, of_plain = torch.tensor(errors).mean(dim=0)
-    assert step.step and 0 < of_step < 1.25 * of_plain
+def test_a_long_prompt_gives_the_head_only_its_last_token(monkeypatch):
+    model, prompts, rows = random_llama(), [list(range(40)), [8, 9]], []
+    expected = Decoder(model, prompts, 97).logits
+    monkeypatch.setattr(sys.modules[Decoder.__module__], "MANY_LOGITS", 100)
+    model.lm_head.register_forward_hook(lambda _, x, y: rows.append(y.numel() // 97))
+    assert_close(Decoder(model, prompts, 97).logits, expected, 1e-5)
+    assert max(rows) == 2
 
 
 @given(sizes=st.lists(st.integers(1, 40), min_size=1, max_size=8))
@@ -116,14 +100,10 @@ def test_the_cache_rarely_moves_and_has_little_to_spare():
 @pytest.mark.parametrize("rows", [1, 4, 33])
 def test_a_product_is_the_same_however_it_is_shared_out(monkeypatch, intel, threads, rows):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    monkeypatch.setattr(products, "is_intel", lambda: intel)
-    layers = [nn.Linear(400, outputs, bias=False) for outputs in (404, 331)]
-    x, y = torch.randn(rows, 400), torch.full((rows, 735), torch.nan)
-    expected = torch.cat([layer(x) for layer in layers], dim=1)
-    products.product(layers, x, y)()
-    assert_close(y, expected, 1e-5)
-    products.product(layers, x, y, add=True)()
-    assert_close(y, 2 * expected, 2e-5)
+    monkeypatch.setattr(loading, "_is_intel", lambda: intel)
+    layer, x = loading.ThreadedLinear(400, 404, bias=False), torch.randn(rows, 1, 400)
+    with torch.no_grad():
+        assert_close(layer(x), x @ layer.weight.T, 1e-5)
 
 
 def test_the_scores_of_one_token_outlast_the_next():
@@ -135,34 +115,17 @@ def test_the_scores_of_one_token_outlast_the_next():
 
 
 @pytest.mark.slow
-def test_the_step_neither_leaves_its_device_nor_waits_for_it():
+def test_decoding_neither_leaves_its_device_nor_waits_for_it():
     """A meta tensor stands in for a GPU's: it holds no number to fetch, and mixes with no other."""
-    model, cache = random_llama().to("meta", torch.bfloat16), PreallocatedCache()
-    one = torch.ones(1, 1, dtype=torch.long, device="meta")
-    assert Step(model, 1)(one, one, one, cache).shape == (1, 97)
+    decoder = both(random_llama().to("meta", torch.bfloat16))[0]
+    decoder.append(torch.ones(2, dtype=torch.long))
+    assert decoder.logits.is_meta and decoder.logits.shape == (2, 97)
 
 
-@pytest.mark.parametrize("kind", [LeanBlock, FusedBlock])
-def test_a_model_in_training_takes_the_step_with_its_newest_weights(kind):
+def test_a_model_in_training_decodes_without_dropout_and_stays_in_training():
     model = random_llama(dropout=0.5).train()
-    model.lm_head.__class__ = ChunkedHead
-    for block in model.model.layers:
-        block.__class__ = kind
-    decoders, optimizer = both(model), torch.optim.SGD(model.parameters(), 0.1)
-    for _ in range(2):
-        step_alike(decoders)
-        assert decoders[0].step and model.training
-        model(torch.tensor([[1, 2, 3]])).square().mean().backward()
-        optimizer.step()
-
-
-def test_only_neighbours_in_their_order_are_joined():
-    whole = torch.randn(9, 4)
-    a, b, c = whole.split([2, 3, 4])
-    assert products.joined([b, c]).data_ptr() == b.data_ptr()
-    assert torch.equal(products.joined([b, c]), whole[2:])
-    for apart in ([b, a], [a, c], [a, b.clone()], [a, b, c.T]):
-        assert products.joined(apart) is None
+    step_alike(both(model))
+    assert model.training
 
 
 class Doubled(llama.RMSNorm):
@@ -225,23 +188,13 @@ def test_a_change_to_a_loaded_model_shows_in_its_next_token(
     assert (decoders[0].logits - untouched.logits).abs().max() > 0.01
 
 
-def test_autocast_plain_attention_and_an_edited_model_file_take_the_plain_path(monkeypatch):
-    with torch.autocast("cpu"):
-        step_alike(both(random_llama()), 0)
-    assert not stock.is_stock(random_llama(attention="plain"))
-    monkeypatch.setattr(stock, "FOLLOWS", stock.FOLLOWS + 1)
-    assert not stock.is_stock(random_llama())
-
-
 @pytest.mark.parametrize("tied", [True, False])
-def test_a_loaded_model_is_fused_and_still_trains_and_saves(model_folder, tmp_path, tied):
+def test_a_loaded_model_still_trains_and_saves(model_folder, tmp_path, tied):
     folder = tmp_path / "model"
     save_model(random_llama(vocab_size=400, tie_embeddings=tied), folder)
     for file in model_folder.glob("tokenizer*"):
         (folder / file.name).write_bytes(file.read_bytes())
     model, apart = load(folder, "cpu")[0], load_model(folder)
-    attention = first(model).self_attn
-    assert products.joined([attention.q_proj.weight, attention.k_proj.weight]) is not None
     memory = {w.untyped_storage().data_ptr(): w.untyped_storage() for w in model.parameters()}
     assert sum(map(len, memory.values())) == sum(w.nbytes for w in apart.parameters())
 
@@ -266,4 +219,4 @@ def test_nan_scores_are_refused(tokenizer, sampling):
 def test_generating_imports_no_compiler(model_folder):
     command = [sys.executable, "-X", "importtime", "-m", "companion", "generate", model_folder]
     imports = subprocess.run(command, check=True, capture_output=True).stderr
-    assert b"companion.inference.step" in imports and b"torch._dynamo" not in imports
+    assert b"companion.inference.generate" in imports and b"torch._dynamo" not in imports
