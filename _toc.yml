@@ -62,6 +62,7 @@ parts:
       - file: book/cleaning
       - file: book/planning
       - file: book/training
+      - file: book/own-code
       - file: book/watching
       - file: book/adapting
       - file: book/languages

@@ -40,6 +40,8 @@ ENCODINGS = [  # those that a file may be found to have, the commonest first
     *("utf_8", "cp1252", "gb18030", "cp1250", "cp1251", "cp1253", "cp1254", "cp1256", "cp1257"),
     *("cp932", "cp949", "big5", "euc_jp", "koi8_r", "iso8859_2", "mac_roman", "cp850"),
 ]
+USUAL = ("cp1252", "gb18030")  # what Windows saves in, in Western Europe, America and China
+LIKE_1252 = ("cp1250", "cp1254", "cp1257", "iso8859_2")  # the library cannot tell them from it
 NAME_IT = "Save the file as UTF-8, or name its encoding with --encoding or data.encoding."
 
 # It stands in for bytes that cannot be decoded, so that only their own record is bad.
@@ -258,12 +260,17 @@ class Decoded:
         best = matches.best()
         if best is None or any(match.encoding == "utf_8" for match in matches):
             return "utf_8"
-        # Each different text that scores about as well as the best, by its commonest encoding.
-        readings = {
-            min(match.could_be_from_charset, key=ENCODINGS.index): _excerpt(str(match))
+        # The readings that score about as well as the best, each under its commonest name.
+        close = {
+            min(match.could_be_from_charset, key=ENCODINGS.index): match
             for match in matches
             if match.chaos <= best.chaos + 0.03 and match.coherence >= best.coherence - 0.1
         }
+        for name in USUAL:  # such an encoding wins a tie, except with the look-alikes of cp1252
+            match = close.get(name)
+            if match and match.chaos <= best.chaos and match.coherence >= best.coherence:
+                close = {each: close[each] for each in close if each == name or each in LIKE_1252}
+        readings = {name: _excerpt(str(match)) for name, match in close.items()}
         as_utf8 = sample.decode("utf-8", "replace")
         if len(re.findall(r"[^\0-\x7f]", as_utf8)) >= 2 * as_utf8.count("\ufffd"):
             readings["utf-8, with a few damaged bytes"] = _excerpt(as_utf8)
