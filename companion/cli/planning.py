@@ -1,9 +1,4 @@
-"""The commands that come before a run: `plan` and `init`.
-
-`companion bench`: how fast does this machine train?
-
-`companion doctor`: can this machine train?
-"""
+"""The commands that come before a run: `plan`, `init`, `bench` and `doctor`."""
 
 import json
 import shlex
@@ -42,6 +37,14 @@ HARDWARE = {
     "cpu": "this machine's CPU",
     "other": "a GPU in another machine",
 }
+MEMORY = {
+    "cpu": "the most that a process had resident",
+    "cuda": "the most that PyTorch had allocated on a GPU",
+    "mps": "what the GPU's driver held after the steps",
+}
+LIBRARIES = {"python": "Python", "torch": "PyTorch", "cuda": "CUDA", "rocm": "ROCm"}
+COLORS = {"ok": "green", "skipped": None, "warning": "yellow", "problem": "red"}
+MARGIN = " " * 9
 
 
 @commands.command()
@@ -85,7 +88,8 @@ def init(out: Annotated[Path, Option(help="The new recipe.")] = Path("recipe.yam
         else:
             note("\nGive a run's folder, a model's folder or a hub name.")
             model = _ask("Which model?", "HuggingFaceTB/SmolLM2-135M", workflow.check_model)
-        if (hardware := _choose("Where will it run?", HARDWARE)) == "other":
+        hardware = _choose("Where will it run?", HARDWARE)
+        if hardware == "other":
             note(f"\nPick the nearest of: {', '.join(GPUS)}.")
             hardware = _ask("Which GPU?", "rx-7900-xtx", lambda name: find_gpu(name).title)
         try:
@@ -107,7 +111,8 @@ def _ask(question: str, default: str, check: Callable[[str], str]) -> str:
     """Until `check` accepts the answer. Questions go to standard error, so answers can be piped."""
     while True:
         print(f"{question} [{default}] ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        line = sys.stdin.readline()
+        if not line:
             note("")
             raise CompanionError(
                 "The answers ended before the questions did, so nothing was written. Give one "
@@ -130,19 +135,12 @@ def _choose(question: str, options: dict[str, str]) -> str:
     note("\n" + "\n".join(f"  {n}  {name:<9} {options[name]}" for n, name in numbered.items()))
 
     def check(answer: str) -> str:
-        if (name := numbered.get(answer, answer.lower())) not in options:
+        name = numbered.get(answer, answer.lower())
+        if name not in options:
             raise CompanionError(f"That is not one of them. {did_you_mean(name, options)}")
         return name
 
     return _ask(question, numbered["1"], check)
-
-
-MEMORY = {
-    "cpu": "the most that a process had resident",
-    "cuda": "the most that PyTorch had allocated on a GPU",
-    "mps": "what the GPU's driver held after the steps",
-}
-LIBRARIES = {"python": "Python", "torch": "PyTorch", "cuda": "CUDA", "rocm": "ROCm"}
 
 
 @commands.command()
@@ -204,10 +202,14 @@ def _scaling(report: dict[str, Any]) -> dict[str, str]:
 
 
 def _circumstances(report: dict[str, Any]) -> dict[str, str]:
-    threads = f", threads for each process: {report['threads']}" * (report["device_type"] == "cpu")
+    device = report["device"]
+    if report["device_type"] == "cpu":
+        device += f", threads for each process: {report['threads']}"
     model = f"{report['recipe'] or 'a recipe file'}, {report['parameters']:,} parameters"
     if report["trained_parameters"] != report["parameters"]:
         model += f", {report['trained_parameters']:,} trained"
+    if report["own_code"]:
+        model += ", from code of its own"
     peak = f"the measured matmul rate of one process, {_rate(report['matmul_flops_per_s'])}"
     if report["peak_source"] == "published":
         peak = (
@@ -216,7 +218,7 @@ def _circumstances(report: dict[str, Any]) -> dict[str, str]:
         )
     versions = [f"{LIBRARIES.get(key, key)} {v}" for key, v in report["versions"].items() if v]
     return {
-        "Device": report["device"] + threads,
+        "Device": device,
         "Model": f"{model}: {_keys(report['shape'])}",
         "Settings": _keys({"dtype": report["dtype"]} | report["settings"]),
         "MFU": f"{report['flops_per_token'] / 1e6:,.1f} MFLOP a token, against {peak}",
@@ -231,10 +233,6 @@ def _keys(values: dict[str, Any]) -> str:
 
 def _rate(flops: float) -> str:
     return f"{flops / 1e12:,.1f} TFLOP/s" if flops >= 1e12 else f"{flops / 1e9:,.1f} GFLOP/s"
-
-
-COLORS = {"ok": "green", "skipped": None, "warning": "yellow", "problem": "red"}
-MARGIN = " " * 9
 
 
 @commands.command()

@@ -12,17 +12,18 @@ from torch.utils.flop_counter import FlopCounterMode
 from companion import device as devices
 from companion.cli.planning import as_markdown
 from companion.errors import CompanionError, TrainingFailed
-from companion.launch.torchrun import local_environment
 from companion.recipe import load_recipe
 from companion.recipe.reading import recipe_as_yaml
 from companion.workflows import bench as choosing
 from companion.workflows import bench as report
 from companion.workflows import stopwatch as meters
 from companion.workflows.bench import published_rate, time_ranks
+from companion.workflows.plan.costs import MARGIN, memory
 from companion.workflows.plan.machine import Machine
-from companion.workflows.plan.memory import MARGIN, memory
+from companion.workflows.plan.shape import flops_per_token
 from companion.workflows.stopwatch import Steps
 from tests.helpers import SMALL, wait_until
+from tests.model import own_code
 
 CPU = torch.device("cpu")
 
@@ -54,9 +55,25 @@ def test_two_real_processes_and_a_report_that_names_no_path(cli, tmp_path, monke
     assert list(tmp_path.iterdir()) == [file]
 
 
+@pytest.mark.slow
+def test_a_readers_own_model_is_timed_and_counted(cli, tmp_path):
+    file = own_code.write(tmp_path, own_code.WHOLE.replace("c.hidden_dim", "3 * c.hidden_dim"))
+    given = [*SMALL, f"model.code={file}"]
+    result = cli("bench", "tiny", *given, "--seconds=0.05", "--json")
+    assert result.code == 0, result.err
+    found = json.loads(result.out)
+    model = Steps(load_recipe("tiny", given), CPU).backend.model
+    assert found["parameters"] == sum(weight.numel() for weight in model.parameters())
+    matrices = sum(weight.numel() for weight in model.parameters() if weight.ndim == 2)
+    attention = 32 * model.config.n_layers * model.config.dim
+    assert found["flops_per_token"] == 6 * (matrices + attention)
+    assert "from code of its own" in as_markdown(found)
+    assert tmp_path.name not in result.out
+
+
 def test_the_figures_follow_from_what_the_ranks_measured(cli, monkeypatch):
     def measured(recipe, devices, *_):
-        same = {"steps": 3, "parameters": 1, "backend": "any", "compiled": False, "threads": 1}
+        same = {"steps": 3, "backend": "any", "threads": 1}
         if len(devices) == 1:
             return [same | {"step_seconds": [1, 2, 8], "peak_memory": 1e9, "matmul_rate": 1e11}]
         reduced = {"library": "gloo", "bytes": 1e6, "seconds": 0.001, "bus_bytes_per_s": 1.5e9}
@@ -82,7 +99,7 @@ def test_mfu_counts_the_products_that_a_plain_step_needs(change):
         steps.take(1)
     counted = counter.get_total_flops() / (job.recipe.batch_size * job.recipe.seq_len)
     # With LoRA, the first block's input needs no gradient, which the formula leaves in.
-    assert report._model_flops(job) == pytest.approx(
+    assert flops_per_token(job.config, 4, job.weights) == pytest.approx(
         counted, rel=0.06 if "lora" in change else 0.01
     )
 
@@ -157,7 +174,7 @@ def test_more_processes_than_gpus(cli, monkeypatch):
 def test_a_process_that_runs_out_of_memory_says_what_to_lower():
     recipe = load_recipe("tiny", [*SMALL, f"model.hidden_dim={2**50}"])  # beyond any address space
     with pytest.raises(CompanionError, match=r"ran out of memory\. Lower micro_batch_size"):
-        time_ranks(recipe, [CPU], 1, local_environment(1))
+        time_ranks(recipe, [CPU], 1, 1)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGKILL")
@@ -171,7 +188,7 @@ def test_a_killed_process_is_named_and_the_other_is_ended():
 
     threading.Thread(target=kill_one).start()
     with pytest.raises(TrainingFailed, match=r"Process \d was ended by SIGKILL"):
-        time_ranks(load_recipe("tiny", SMALL), [CPU, CPU], 600, local_environment(2))
+        time_ranks(load_recipe("tiny", SMALL), [CPU, CPU], 600, 2)
     assert not any(rank.is_running() for rank in ranks)
 
 

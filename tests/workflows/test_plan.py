@@ -1,6 +1,5 @@
 import json
 import os
-import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -17,12 +16,14 @@ from companion.device import autocast
 from companion.files import read_json, write_json
 from companion.model import Llama, LlamaConfig
 from companion.model.reward import RewardModel
+from companion.processes import Outcome
 from companion.recipe import load_recipe
 from companion.train.optimizers import make_optimizers
 from companion.train.starting_model import adapt
-from companion.workflows.plan import GPUS, as_text, machine, make_job, plan, timing
+from companion.workflows import stopwatch
+from companion.workflows.plan import GPUS, as_text, machine, make_job, plan
+from companion.workflows.plan.costs import block_activations
 from companion.workflows.plan.machine import find_gpu
-from companion.workflows.plan.memory import block_activations
 from companion.workflows.plan.shape import count_parameters, flops_per_token
 from tests.helpers import COMPANION, SMALL, steps_taken, train
 
@@ -214,7 +215,7 @@ def test_a_hub_corpus_is_sized_by_max_tokens_or_not_at_all():
 
 
 def test_what_does_not_fit_is_never_run(monkeypatch, tmp_path):
-    monkeypatch.setattr(timing, "_run_probe", lambda *_: pytest.fail("it was probed"))
+    monkeypatch.setattr(stopwatch, "call", lambda *_, **__: pytest.fail("it was probed"))
     (tmp_path / "memory.max").write_text("900000000\n")
     monkeypatch.setattr(machine, "CONTAINER_LIMITS", [tmp_path / "memory.max"])
     found = plan("83m", devices="cpu")
@@ -224,10 +225,8 @@ def test_what_does_not_fit_is_never_run(monkeypatch, tmp_path):
 
 
 def test_a_probe_that_dies_costs_only_the_time(monkeypatch):
-    died = subprocess.CompletedProcess(
-        [], 1, "", "Traceback\nRuntimeError: invalid device function"
-    )
-    monkeypatch.setattr(timing.subprocess, "run", lambda *_, **__: died)
+    died = Outcome(failure="RuntimeError: invalid device function")
+    monkeypatch.setattr(stopwatch, "call", lambda *_, **__: died)
     found = plan("83m", *ODD, devices="cpu")
     assert found["fits"]
     assert found["seconds"] is None

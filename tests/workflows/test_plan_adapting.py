@@ -1,23 +1,33 @@
-"""Plans for LoRA, freezing, packing, pairs and groups of replies, against real runs."""
+"""Plans for LoRA, freezing, packing, pairs, groups of replies and a reader's own code."""
 
+import json
+import shutil
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from companion import hub
 from companion.data.sources import Source
+from companion.device import autocast
 from companion.errors import CompanionError
 from companion.files import read_json
 from companion.model import Llama, load_model, save_model
+from companion.model.code import read_code
 from companion.model.reward import RewardModel
+from companion.model.trial import build
 from companion.recipe import load_recipe
+from companion.run import TRUST_VARIABLE
 from companion.tokenizer import save_tokenizer
 from companion.train.starting_model import adapt
 from companion.workflows.extend import extend
-from companion.workflows.plan import as_text, make_job, plan
-from companion.workflows.plan.timing import share_of_work
+from companion.workflows.plan import as_text, make_job, plan, shape
+from companion.workflows.plan.shape import flops_per_token
 from tests.helpers import SMALL, exchange, steps_taken, story_texts, train, write_jsonl
+from tests.model import own_code
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +77,8 @@ def test_steps_parameters_and_disk_match_a_real_run(changes, pair_file, tmp_path
     "trained", ["seed=0", "lora.rank=4", "freeze_except=layers.2", "freeze_except=embed_tokens"]
 )
 def test_the_share_of_work_is_pytorchs_count(trained, again):
-    shape = ["model.dim=64", "model.n_layers=4", "model.n_heads=4", "model.n_kv_heads=2"]
-    changes = [*shape, "model.vocab_size=99", "model.attention=plain", trained]
+    sizes = ["model.dim=64", "model.n_layers=4", "model.n_heads=4", "model.n_kv_heads=2"]
+    changes = [*sizes, "model.vocab_size=99", "model.attention=plain", trained]
     recipe = load_recipe("83m", [*changes, f"activation_checkpointing={again}"])
     job, _ = make_job(recipe, "h100", None)
     model = Llama(job.config)
@@ -82,7 +92,9 @@ def test_the_share_of_work_is_pytorchs_count(trained, again):
     whole = flops()
     adapt(model, recipe)
     # The plan does not know that nothing needs the gradient of the lowest block's input.
-    assert share_of_work(job, 2) == pytest.approx(flops() / whole, rel=0.08)
+    share = flops_per_token(job.config, 2, job.weights, again)
+    share /= flops_per_token(job.config, 2, None, again)
+    assert share == pytest.approx(flops() / whole, rel=0.08)
 
 
 def test_pairs_groups_and_second_models_take_their_memory(tmp_path, model_folder, tokenizer):
@@ -159,3 +171,126 @@ def test_the_probe_times_qlora_on_pairs(pair_file):
     found = plan("tiny", *SMALL, f"data.train={pair_file}", "seq_len=80", "eval_every=3", *changes)
     assert all(seconds > 0 for seconds in found["seconds"].values()), found["notes"]
     assert f"{found['trained_parameters']:,} are trained" in as_text(found)
+
+
+NEEDS_NUMBERS = """
+class RMSNorm(llama.RMSNorm):
+    def __init__(self, dim, eps):
+        super().__init__(dim, eps)
+        self.shift = nn.Parameter(torch.full((dim,), torch.ones(dim).mean().item()))
+
+    def forward(self, x):
+        return super().forward(x) + self.shift
+"""
+WRITTEN_OUT = """
+def fused_attention(q, k, v, mask=None, dropout=0.0):
+    return llama.plain_attention(q, k, v, mask, dropout)
+"""
+OWN = {
+    "parts": own_code.QK_NORM_AND_RELU2,
+    "whole": own_code.WHOLE_WITH_GELU,
+    "not on meta": NEEDS_NUMBERS,
+}
+
+
+@pytest.mark.parametrize("change", ["seed=0", "lora.rank=2", "objective=reward"])
+@pytest.mark.parametrize("kind", OWN)
+def test_the_counts_are_those_of_the_readers_model(kind, change, tmp_path):
+    file = own_code.write(tmp_path, OWN[kind])
+    changes = ["model.dim=48", "model.n_heads=4", "model.n_kv_heads=2", "model.n_layers=2"]
+    changes += ["model.vocab_size=300", "seq_len=16", f"model.code={file}", change]
+    found = plan("83m", *changes, gpu="h100")
+    job, _ = make_job(load_recipe("83m", changes), "h100", None)
+    model = build(job.config, read_code(file))
+    model = RewardModel(model, 0) if "reward" in change else model
+    assert found["parameters"] == sum(weight.numel() for weight in model.parameters())
+    adapt(model, job.recipe)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    assert found["trained_parameters"] == sum(weight.numel() for weight in trained)
+    held = (*model.parameters(), *model.buffers())
+    assert found["memory"]["weights"] == sum(tensor.nbytes for tensor in held)
+    assert str(file) in as_text(found)
+
+
+@pytest.mark.parametrize("source", [own_code.QK_NORM_AND_RELU2, own_code.WHOLE, WRITTEN_OUT])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_activations_follow_the_readers_code_from_a_narrow_copy(source, dtype, tmp_path):
+    file = own_code.write(tmp_path, source)
+    changes = ["model.dim=512", "model.n_heads=8", "model.n_kv_heads=4", "model.n_layers=2"]
+    changes += ["model.vocab_size=300", "seq_len=256", f"dtype={dtype}", f"model.code={file}"]
+    found = plan("83m", *changes, "micro_batch_size=1", gpu="h100")
+    job, _ = make_job(load_recipe("83m", changes), "h100", None)
+    model, kept = build(job.config, job.code), {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    def saved(rows):
+        kept.clear()
+        with (
+            torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
+            autocast(torch.device("cpu"), getattr(torch, dtype)),
+        ):
+            model(torch.zeros(rows, 256, dtype=torch.long))
+        return sum(kept.values())
+
+    assert found["memory"]["activations"] == pytest.approx(saved(2) - saved(1), rel=0.1)
+
+
+def test_logits_that_are_changed_after_the_head_are_held_whole(tmp_path):
+    capped = f"model.code={own_code.write(tmp_path, own_code.CAPPED)}"
+    given = ["83m", "devices=cpu", "model.n_layers=1"]
+    whole = plan(*given, "tuned=false", probe=False)["memory"]["logits"]
+    assert plan(*given, capped, probe=False)["memory"]["logits"] == whole
+
+
+@pytest.mark.parametrize("command", ["plan", "bench"])
+def test_a_broken_file_gets_the_trials_message(cli, tmp_path, command):
+    file = own_code.write(tmp_path, own_code.RENAMED.replace("self.w2(self", "self.w1(self"))
+    refused = cli(command, "83m", "devices=cpu", "model.n_layers=1", f"model.code={file}")
+    assert (refused.code, refused.out) == (2, "")
+    assert "and it crashed" in refused.err
+
+
+def test_a_strangers_code_runs_only_with_trust_and_no_weights_are_fetched(
+    cli, tmp_path, monkeypatch, model_folder, tokenizer, text_file
+):
+    ran, published, snapshot = tmp_path / "ran", tmp_path / "published", tmp_path / "snapshot"
+    file = own_code.write(tmp_path, f"open({str(ran)!r}, 'w').close()" + OWN["parts"])
+    model = build(replace(load_model(model_folder).config), read_code(file))
+    save_model(model, published)
+    save_tokenizer(tokenizer, published)
+    ran.unlink()
+    snapshot.mkdir()
+    files = [SimpleNamespace(rfilename=file.name) for file in published.iterdir()]
+    client = SimpleNamespace(
+        try_to_load_from_cache=lambda *_: None,
+        model_info=lambda *_, **__: SimpleNamespace(siblings=files),
+        hf_hub_download=lambda _, name: shutil.copy(published / name, snapshot),
+    )
+    for module in (hub, shape):
+        monkeypatch.setattr(module, "hub_client", lambda: client)
+    monkeypatch.setenv(TRUST_VARIABLE, "")
+
+    given = ["tiny", f"data.train={text_file}", "seq_len=16", "init_from=stranger/model"]
+    for arguments in (["plan", *given], ["bench", *given[:-1], f"init_from={published}"]):
+        refused = cli(*arguments)
+        assert (refused.code, ran.exists()) == (2, False)
+        assert "--trust-code" in refused.err
+    found = json.loads(cli("plan", *given, "--no-probe", "--trust-code", "--json").out)
+    assert found["parameters"] == sum(weight.numel() for weight in model.parameters())
+    assert not list(snapshot.glob("*.safetensors"))
+
+
+@pytest.mark.slow
+def test_the_probe_runs_the_readers_model(tmp_path, text_file):
+    marks = (
+        f"\nimport os\nopen(os.path.join({str(tmp_path)!r}, f'{{os.getpid()}}.pid'), 'w').close()"
+    )
+    file = own_code.write(tmp_path, own_code.WHOLE_WITH_GELU + marks)
+    changes = [f"data.train={text_file}", f"model.code={file}", "eval_every=3", "lora.rank=2"]
+    found = plan("tiny", *SMALL, *changes)
+    assert found["seconds"], found["notes"]
+    assert all(seconds > 0 for seconds in found["seconds"].values())
+    assert len(list(tmp_path.glob("*.pid"))) == 2

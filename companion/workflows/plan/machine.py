@@ -1,7 +1,4 @@
-"""The hardware that a plan is for: this machine's, or a GPU known only by name.
-
-Published figures for some GPUs, to plan for one that is not in this machine.
-"""
+"""The hardware that a plan is for: this machine's, or a GPU known by its published figures."""
 
 import re
 from contextlib import suppress
@@ -15,6 +12,9 @@ from companion.device import describe, devices_for_ranks, pick_dtype
 from companion.errors import CompanionError
 from companion.recipe import Recipe
 from companion.train.backends.refusals import check_backend
+
+CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+LAUNCHERS = 550_000_000  # the bytes of `companion train` and torchrun, beside the ranks
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,6 @@ def find_gpu(name: str) -> Gpu:
 
 def _squeezed(name: str) -> str:
     return re.sub(r"amd|radeon|instinct|nvidia|geforce|[\W_]", "", name.lower())
-
-
-CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-LAUNCHERS = 550_000_000  # the bytes of `companion train` and torchrun, beside the ranks
 
 
 @dataclass(frozen=True)

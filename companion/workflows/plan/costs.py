@@ -1,0 +1,366 @@
+"""What a job costs: the memory of one rank, the disk, and the time."""
+
+import math
+import shutil
+import time
+from bisect import bisect_right
+from dataclasses import replace
+from pathlib import Path
+
+from companion.errors import CompanionError
+from companion.files import cache_folder, read_json
+from companion.hub import ADAPTER_CONFIG, find_config
+from companion.model.bnb import BLOCK
+from companion.train.objectives.next_token import SAMPLE_TOKENS
+from companion.train.tuned import rows_at_once
+from companion.workflows.plan.job import Job
+from companion.workflows.plan.machine import Gpu
+from companion.workflows.plan.shape import flops_per_token
+from companion.workflows.stopwatch import Costs, in_new_processes
+
+# What the process takes before it holds a tensor, and the share of the short-lived tensors that
+# the allocator leaves as gaps. The CPU's pair is fitted to runs on Linux. The others are assumed.
+OVERHEAD = {"cpu": (330e6, 0.6), "mps": (500e6, 0.3), "cuda": (800e6, 0.15)}
+MARGIN = 0.95  # the share of the memory that a plan may fill
+NF4_BYTES = 1 / 2 + 4 / BLOCK  # for each weight: its code, and its share of a scale
+NORMS = {"input_layernorm", "post_attention_layernorm"}
+# A layer keeps its input only to work out its own gradient. Those in one set share an input.
+SAME_INPUT = ({"q_proj", "k_proj", "v_proj"}, {"o_proj"}, {"gate_proj", "up_proj"}, {"down_proj"})
+EVERY_LAYER = frozenset(NORMS.union(*SAME_INPUT))
+
+PROBE_FLOPS = {"cpu": 2e11, "mps": 2e12, "cuda": 2e13}  # about the most in one timed pass
+PROBE_PARAMETERS = 50_000_000
+PROBE_TIMEOUT = 300  # seconds
+PROBE_KEYS = {"optimizer", "grad_clip", "tuned", "activation_checkpointing", "lora"}
+
+# Assumptions about a GPU that cannot be timed.
+SHARE_OF_PEAK = 0.6  # that a large matrix product reaches
+TRAFFIC = 12  # bytes that a block reads and writes for each byte that it keeps
+SECONDS_TO_LAUNCH_BLOCK = 0.0015  # about 150 kernels, forward and backward, at 10 µs each
+DISK_BYTES_PER_S = 500e6
+SECONDS_TO_START = 15
+
+
+# Memory
+
+
+def memory(job: Job, rows: int) -> dict[str, int]:
+    """Bytes by kind, for a micro-batch of `rows`. They are added as if all peaked at once."""
+    inputs, targets = job.corpus.longest(job.recipe.seq_len)
+    kinds = _state(job)
+    kinds["optimizer"] -= host_memory(job)
+    sequences = rows * job.sequences
+    kinds["activations"] = sequences * inputs * _activations(job, inputs) * job.trace.activations
+    kinds["logits"] = _logits(job, sequences * targets)
+    passing = kinds["activations"] + kinds["logits"]
+    # Replies are written before the passes, and Muon and saving come after them, so they all reuse
+    # the same memory. Muon holds about four copies of a stack, in float32.
+    muon = 16 * max(job.weights.muon_stacks, default=0) if job.recipe.optimizer == "muon" else 0
+    apart = max(muon, sequences * inputs * _cache(job))
+    stepping = _buffers(job) + max(0, apart - passing)
+    kinds["buffers"] = max(stepping, _saving(job) - passing)
+    fixed, gaps = OVERHEAD[job.machine.device.type]
+    kinds["overhead"] = fixed + gaps * (passing + kinds["buffers"])
+    if job.machine.device.type == "cpu":  # 4-bit matrices are read, and saved, in float32
+        kinds["overhead"] += 4 * job.weights.quantized
+    whole = {kind: round(size) for kind, size in kinds.items()}
+    return whole | {"total": sum(whole.values())}
+
+
+def fits(job: Job, rows: int) -> bool:
+    return memory(job, rows)["total"] <= MARGIN * job.machine.memory
+
+
+def largest_micro_batch(job: Job) -> int:
+    """The most rows that fit at once, up to a rank's whole share. 0 if not even one does."""
+    sizes = range(1, job.rows_per_rank + 1)
+    return bisect_right(sizes, False, key=lambda rows: not fits(job, rows))
+
+
+def host_memory(job: Job) -> int:
+    """What offloading moves from a GPU to the machine's own memory, for each rank."""
+    moved = job.zero[1] and job.machine.device.type == "cuda"
+    return round(_state(job)["optimizer"]) if moved else 0
+
+
+def _moments(job: Job) -> int:
+    """The bytes of the optimizer's running averages: AdamW has two for a weight, and Muon one."""
+    by_muon = sum(job.weights.muon_stacks) if job.recipe.optimizer == "muon" else 0
+    return 4 * (2 * job.weights.trained - by_muon)
+
+
+def _state(job: Job) -> dict[str, float]:
+    """What lasts from step to step. Each ZeRO stage divides one more kind between the ranks."""
+    weights, ranks, stage = job.weights, job.machine.world_size, job.zero[0]
+    width, optimizer = 4, _moments(job)
+    if job.backend == "deepspeed":  # it works on weights in `dtype`, and keeps a float32 master
+        width = job.width
+        optimizer += 4 * weights.trained
+    unquantized = weights.count + weights.adapters - weights.quantized
+    held = width * unquantized + NF4_BYTES * weights.quantized
+    kinds = {
+        "weights": held / (ranks if stage >= 3 else 1) + weights.buffer_bytes,
+        "gradients": width * weights.trained / (ranks if stage >= 2 else 1),
+        "optimizer": optimizer / (ranks if stage >= 1 else 1),
+    }
+    if job.recipe.needs_reference and not job.recipe.lora.rank:  # each rank has all of it
+        kinds["reference"] = (job.width if stage else 4) * weights.count
+    return kinds | ({"reward_model": 4 * job.judge} if job.judge else {})
+
+
+def _activations(job: Job, length: int) -> int:
+    """The bytes that our Llama keeps for the backward pass, for each token."""
+    # A reader's layers have names of their own, so each of their blocks counts as trained in full.
+    trained = [EVERY_LAYER if job.code else layers for layers in job.weights.blocks]
+    blocks = [block_activations(job, length, layers) for layers in trained]
+    last_norm = 12 * job.config.dim
+    if job.recipe.activation_checkpointing or not blocks:  # each block's input, and one in full
+        one = max(blocks, default=block_activations(job, length, frozenset()))
+        return 4 * job.config.dim * len(blocks) + one + last_norm
+    return sum(blocks) + last_norm
+
+
+def block_activations(job: Job, length: int, trained: frozenset[str]) -> int:
+    """The same for one block. `trained` names its layers that are trained, or have an adapter."""
+    config, lora, width = job.config, job.recipe.lora, job.width
+    autocast = width == 2 and job.backend not in ("fsdp", "deepspeed")
+    heads = config.n_heads * config.head_dim
+    # Each norm keeps its input in float32 and, if its gain is trained, a unit vector.
+    size = config.dim * (2 * 4 + (4 if autocast else width) * len(trained & NORMS))
+    size += 3 * width * config.hidden_dim + 2 * width * config.dim * bool(config.dropout)
+    if _attention_is_fused(job):
+        size += 4 * width * heads + width * length * job.recipe.data.packing  # packed rows' mask
+    else:
+        for_each_score = 4 + 2 * (width == 2) + (width + 4) * bool(config.dropout)
+        size += 3 * width * heads + config.n_heads * length * for_each_score
+
+    widths = (config.dim, heads, config.dim, config.hidden_dim)
+    for layers, inputs in zip(SAME_INPUT, widths, strict=True):
+        readers = len(layers & trained)
+        # Autocast makes a 16-bit copy for each reader. So does dropout, with a mask beside it.
+        copies = 2 * readers if lora.dropout else readers if autocast else min(1, readers)
+        size += width * (copies * inputs + readers * (lora.rank or 0))
+    if lora.dropout and autocast:  # a norm's output is in float32, and so is its mask
+        size += 2 * config.dim * len(trained - {"o_proj", "down_proj"})
+    return size
+
+
+def _attention_is_fused(job: Job) -> bool:
+    machine = job.machine
+    if job.config.attention == "plain" or machine.device.type == "mps":
+        return False
+    if machine.device.type == "cpu":
+        return not job.config.dropout
+    return machine.gpu is None or machine.gpu.fused_attention
+
+
+def _logits(job: Job, targets: int) -> int:
+    """Three float32 tensors of them, for every target or for one chunk of targets."""
+    vocab_size, on_cpu = job.config.vocab_size, job.machine.device.type == "cpu"
+    if job.chunks_logits:
+        targets = min(targets, rows_at_once(vocab_size, on_cpu))
+    return 12 * targets * vocab_size if job.weights.head else 0
+
+
+def _buffers(job: Job) -> float:
+    """Short-lived copies of weights and gradients."""
+    weights, (stage, offload) = job.weights, job.zero
+    if job.backend in ("single", "ddp"):
+        multiplied = weights.matrices - weights.quantized + weights.head + weights.adapters
+        copies = 2 * multiplied if job.width == 2 else 0  # autocast's
+        if weights.quantized:  # one matrix at a time is unpacked, in several passes
+            copies += 12 * weights.largest_matrix
+        if job.chunks_logits and weights.trains_head:  # that loss keeps a gradient of its own
+            copies += 4 * weights.head
+        return copies + 4 * weights.trained * (job.backend == "ddp")  # DDP's buckets
+
+    # Whole, for a while: the tables and one block with their gradients, and the next block.
+    tables, block = weights.count - weights.matrices, weights.matrices / job.config.n_layers
+    gradients = 4 * min(tables + block, weights.trained)
+    gathered = job.width * (tables + 2 * block) + gradients if stage >= 2 else 0
+    if job.backend == "fsdp" or offload:
+        return gathered
+    return gathered + 4 * weights.trained / job.machine.world_size  # its update's gradient
+
+
+def _saving(job: Job) -> float:
+    """On the CPU, rank 0 gathers a sharded run to save it, and merges adapters into a copy."""
+    if job.machine.device.type != "cpu":
+        return 0
+    merging = job.recipe.lora.rank and job.recipe.trainer == "companion"
+    merged = 4 * job.weights.matrices if merging else 0
+    if not job.zero[0]:
+        return merged
+    return merged + 4 * job.weights.count + 2 * _moments(job) / job.machine.world_size
+
+
+def _cache(job: Job) -> int:
+    """For each token of a reply being written: its keys and values, and a copy as rows end."""
+    numbers = job.config.n_layers * job.config.n_kv_heads * job.config.head_dim
+    return 4 * job.width * numbers if job.reads == "prompts" else 0
+
+
+# Disk
+
+
+def disk_space(job: Job, steps: int | None) -> dict[str, int]:
+    """At the fullest: the checkpoints that are kept, the best one, and one being written."""
+    recipe, weights = job.recipe, job.weights
+    kept = recipe.keep_checkpoints + bool(recipe.eval_every) + 1
+    if steps:
+        kept = min(kept, math.ceil(steps / (recipe.save_every or steps)))
+    sizes = {"checkpoints": kept * _checkpoint_bytes(job), "model": 4 * weights.count}
+    if recipe.keeps_base:
+        sizes["base"] = _base_width(job) * weights.count
+    if recipe.lora.rank:
+        sizes["adapter"] = 4 * weights.trained
+
+    tokens, rows = job.corpus.tokens or 0, job.corpus.rows or 0
+    sizes["data"] = tokens * (2 if job.config.vocab_size <= 2**16 else 4)
+    if job.reads != "text":  # a mask, and each conversation's place and key
+        sizes["data"] += tokens + 40 * rows * (2 if job.reads == "pairs" else 1)
+    if job.reads == "prompts":  # each prompt as a line of JSON, for the reward to read
+        sizes["data"] += (job.corpus.text or 4 * tokens) + 40 * rows
+    return sizes | {"total": sum(sizes.values())}
+
+
+def _checkpoint_bytes(job: Job) -> int:
+    return 4 * (job.weights.trained if job.recipe.lora.rank else job.weights.count) + _moments(job)
+
+
+def _base_width(job: Job) -> int:
+    """Weights that came in bfloat16 stay so, unless the run changes some before it starts."""
+    name, recipe = job.recipe.init_from, job.recipe
+    if not name or recipe.lora.quantize or recipe.tokenizer:
+        return 4
+    if (Path(name) / ADAPTER_CONFIG).exists():
+        return 4
+    stored = read_json(find_config(name))
+    return 2 if (stored.get("dtype") or stored.get("torch_dtype")) == "bfloat16" else 4
+
+
+def lack_of_disk(disk: dict[str, int]) -> list[str]:
+    """A warning for each disk that has too little room."""
+    cache = next(path for path in (cache_folder(), *cache_folder().parents) if path.exists())
+    wanted = [(Path.cwd(), disk["total"] - disk["data"]), (cache, disk["data"])]
+    if cache.stat().st_dev == Path.cwd().stat().st_dev:
+        wanted = [(Path.cwd(), disk["total"])]
+    return [
+        f"The disk that holds {folder} has {free / 1e9:.1f} GB free, and needs {size / 1e9:.1f}. "
+        "Lower keep_checkpoints, or move --out or COMPANION_CACHE."
+        for folder, size in wanted
+        if size > (free := shutil.disk_usage(folder).free)
+    ]
+
+
+# Time
+
+
+def run_seconds(job: Job, costs: Costs, steps: int, val_rows: int) -> dict[str, float]:
+    recipe, each = job.recipe, job.sequences * (2 if job.recipe.needs_reference else 1)
+    val_row = each * costs.val_row / job.corpus.packed  # held-out rows are not packed
+    validations = 1 + math.ceil(steps / recipe.eval_every) if recipe.eval_every else 0
+    checkpoints = math.ceil(steps / recipe.save_every) if recipe.save_every else 1
+    sampled = min(SAMPLE_TOKENS, job.corpus.typical(recipe.seq_len, 1)[1] / job.corpus.packed)
+    # The final model has no optimizer. With LoRA, the base and the merged model are each one.
+    whole_models = 2 if recipe.lora.rank else 1 + recipe.needs_reference
+    saved = checkpoints * _checkpoint_bytes(job) + whole_models * 4 * job.weights.count
+    seconds = {
+        "startup": costs.startup,
+        "steps": steps * step_seconds(job, costs),
+        "validation": validations * math.ceil(val_rows / job.machine.world_size) * val_row,
+        "sampling": validations * sampled * costs.sampled_token if job.weights.head else 0,
+        "saving": saved * costs.saved_byte,
+    }
+    return seconds | {"total": sum(seconds.values())}
+
+
+def step_seconds(job: Job, costs: Costs) -> float:
+    sharing = job.machine.world_size if job.zero[0] else 1
+    sequence = costs.row + costs.val_row * job.recipe.needs_reference
+    return job.rows_per_rank * job.sequences * sequence + costs.update / sharing
+
+
+def estimated_costs(job: Job, gpu: Gpu, rows: int) -> Costs:
+    """Arithmetic plus memory traffic, unless Python takes longer than that to hand out the work."""
+    config, again = job.config, job.recipe.activation_checkpointing
+    length, _ = job.corpus.typical(job.recipe.seq_len, rows)
+    rows, trained = rows * job.sequences, job.weights.trained
+    peak = 1e12 * (gpu.tflops_32 if job.machine.dtype == "float32" else gpu.tflops_16)
+    bandwidth, count = 1e9 * gpu.gb_per_s, job.weights.count
+    launching = config.n_layers * SECONDS_TO_LAUNCH_BLOCK
+    layers = EVERY_LAYER if job.code else frozenset().union(*job.weights.blocks)
+    block = block_activations(job, length, layers) * job.trace.activations
+    moved = TRAFFIC * config.n_layers * block + 32 * config.vocab_size
+    flops = flops_per_token(config, length, job.weights)
+    token = flops / (SHARE_OF_PEAK * peak) + moved / bandwidth
+    # Each micro-batch also reads every weight, and adds to every gradient.
+    row = max(rows * length * token + 12 * (count + trained) / bandwidth, launching) / rows
+    # Muon makes its updates orthogonal with fifteen matrix products, in float32.
+    muon = 30 * config.dim * trained * (job.recipe.optimizer == "muon") / (1e12 * gpu.tflops_32)
+    return Costs(
+        startup=SECONDS_TO_START,
+        row=row * (4 / 3 if again else 1),
+        update=40 * trained / bandwidth + muon / SHARE_OF_PEAK,
+        val_row=row / 3,
+        sampled_token=max(4 * count / bandwidth, launching / 3),
+        saved_byte=1 / DISK_BYTES_PER_S,
+    )
+
+
+def probed_costs(job: Job, rows: int) -> Costs:
+    """Time a slice of the model in a process of its own, and scale the result up."""
+    length, targets = job.corpus.typical(job.recipe.seq_len, rows)
+    part, rows = _slice(job, rows * job.sequences, length)
+    recipe = part.recipe.model_dump(include=PROBE_KEYS) | {
+        "model": {"code": str(job.code.path) if job.code else None},
+        "dtype": job.machine.dtype,
+        "batch_size": rows,
+        "seq_len": length,
+    }
+    config = vars(part.config) | {"rope_scaling": None}
+    order = [recipe, config, targets if job.weights.head else 1, str(job.machine.device)]
+    began = time.perf_counter()
+    [timed] = in_new_processes("time_parts", order, 1, job.machine.world_size, PROBE_TIMEOUT)
+    importing = time.perf_counter() - began - timed.pop("all")
+    # The command and torchrun start first, and each imports about half of what a rank does.
+    importing *= 1 if job.backend == "single" else 2
+
+    def work(job: Job) -> int:
+        return flops_per_token(job.config, length, job.weights, job.recipe.activation_checkpointing)
+
+    costs, larger = Costs(**timed), job.weights.count / part.weights.count
+    return replace(
+        costs,
+        startup=costs.startup * larger + importing,
+        row=costs.row * work(job) / work(part),
+        update=costs.update * job.weights.trained / part.weights.trained,
+        val_row=costs.val_row * larger,
+        sampled_token=costs.sampled_token * larger,
+    )
+
+
+def _slice(job: Job, rows: int, length: int) -> tuple[Job, int]:
+    """Some of the blocks with the same share of the vocabulary, and the rows to time them on."""
+    config, budget = job.config, PROBE_FLOPS[job.machine.device.type]
+    # freeze_except and lora.targets may name blocks that the slice lacks.
+    whole = job.changed(freeze_except=None, backend="ddp")  # nothing sharded, and room to spare
+    if job.recipe.lora.rank:
+        targets = sorted(frozenset().union(*job.weights.blocks))
+        whole = whole.changed(lora=job.recipe.lora.model_copy(update={"targets": targets}))
+    row_flops = length * flops_per_token(config, length, whole.weights)
+    share = min(1, budget / (rows * row_flops), PROBE_PARAMETERS / job.weights.count)
+    layers = max(1, int(share * config.n_layers))
+    vocab_size = math.ceil(config.vocab_size * layers / config.n_layers)
+    part = replace(whole, config=replace(config, n_layers=layers, vocab_size=vocab_size))
+    try:
+        memory(part, 1)
+    except CompanionError:  # a reader's code may work only at its real size
+        part = whole
+
+    rows = max(1, min(rows, int(budget * config.n_layers / (part.config.n_layers * row_flops))))
+    while rows and not fits(part, rows):
+        rows //= 2
+    if not rows:
+        raise CompanionError("There is too little free memory to time a step.")
+    return part, rows
