@@ -125,7 +125,8 @@ def _types(weights: dict[str, Tensor], stored_as: str) -> dict[str, str]:
 
 
 def check_range(name: str, weight: Tensor, stored_as: str) -> None:
-    if not (largest := weight.abs().max().float()).isfinite():
+    largest = weight.abs().max().float()
+    if not largest.isfinite():
         raise CompanionError(f"{name} holds NaN or infinity. Export an earlier checkpoint.")
     if stored_as in ("F16", "Q8_0") and largest > torch.finfo(torch.float16).max:
         raise CompanionError(

@@ -1,7 +1,4 @@
-"""`companion train`: own a run folder, prepare it, and see its ranks through to the end.
-
-Ctrl-C, SIGTERM and `Run.stop()` all ask for the same thing: save, and stop.
-"""
+"""`companion train`: own a run folder, prepare it, and see its ranks through to the end."""
 
 import _thread
 import os
@@ -217,7 +214,8 @@ def _watch(run: RunFolder, train: Callable[[], None], name_the_rank: bool) -> No
 
 def first_failure(run: RunFolder, name_the_rank: bool = True) -> CompanionError | None:
     """One rank's failure makes the others fail too. The earliest is the one that matters."""
-    if not (reports := list(map(read_json, run.rank_errors()))):
+    reports = [read_json(file) for file in run.rank_errors()]
+    if not reports:
         return None
     first = min(reports, key=lambda report: (report["message"] == LOST, report["time"]))
     cause = f"Rank {first['rank']}: {first['message']}" if name_the_rank else first["message"]

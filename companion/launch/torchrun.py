@@ -44,16 +44,31 @@ def run_ranks(run: RunFolder, devices: list[torch.device]) -> None:
             time.sleep(0.05)
 
     # A rank that is killed leaves no report, and the others' reports would only mislead.
-    if killed := re.search(r"failed \(exitcode: -(\d+)\) local_rank: (\d+)", processes[0].output()):
+    reporting = [read_json(report)["rank"] for report in run.rank_errors()]
+    if killed := killed_rank(processes[0].output(), reporting if messages == {LOST} else None):
         for report in run.rank_errors():
             report.unlink()
         raise TrainingFailed(
-            f"Rank {killed[2]} was ended by {signal.Signals(int(killed[1])).name}. If nobody "
+            f"Rank {killed[0]} was ended by {killed[1].name}. If nobody "
             "killed it, the machine may be out of memory: lower micro_batch_size. "
             "The same command resumes."
         )
     if any(process.returncode for process in processes):
         raise TrainingFailed(f"The ranks ended with an error. See {log}.")
+
+
+def killed_rank(output: str, survivors: list[int] | None) -> tuple[int, signal.Signals] | None:
+    """The rank that a signal ended, and that signal, from what torchrun has printed.
+
+    torchrun blames the first failure that it sees, which may be one of the `survivors`: the ranks
+    that lived to report a lost connection. Its closing summary lists the others too.
+    """
+    if first := re.search(r"failed \(exitcode: -(\d+)\) local_rank: (\d+)", output):
+        return int(first[2]), signal.Signals(int(first[1]))
+    for rank, number in re.findall(r"local_rank: (\d+)\)\s+exitcode\s*: -(\d+)", output):
+        if survivors and int(rank) not in survivors and int(number) != signal.SIGTERM:
+            return int(rank), signal.Signals(int(number))
+    return None
 
 
 @contextmanager

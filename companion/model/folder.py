@@ -63,21 +63,28 @@ def stored_dtype(name: str | Path) -> str:
 
 
 def is_reward_model(name: str | Path) -> bool:
-    if base_of(folder := find_model(name)):
+    folder = find_model(name)
+    if base_of(folder):
         return read_json(folder / ADAPTER_CONFIG).get("task_type") == "SEQ_CLS"
     architectures = read_json(folder / "config.json").get("architectures") or []
     return ARCHITECTURE in architectures or OWN_ARCHITECTURES[True] in architectures
 
 
 def load_model(
-    name: str | Path, dtype: torch.dtype = torch.float32, trust_code: bool = False, **changes: Any
+    name: str | Path,
+    dtype: torch.dtype = torch.float32,
+    trust_code: bool = False,
+    code: str | Path | None = None,
+    **changes: Any,
 ) -> Llama:
     """Load a model folder, a run, a checkpoint or a hub model, on the CPU and in eval mode.
 
     `changes` overrides fields of the config, as in `attention="plain"`. A LoRA adapter is merged
     into its base. `trust_code` lets a folder's code run though you have not trained it here.
+    `code` names a file, as `model.code` does, whose model is to take the weights.
     """
-    return open_model(name, dtype, code_of(name, trust_code), **changes)
+    parts = read_code(code, trust_code) if code else code_of(name, trust_code)
+    return open_model(name, dtype, parts, **changes)
 
 
 def code_of(name: str | Path, trust_code: bool = False) -> Code | None:
@@ -226,7 +233,8 @@ def weight_files(folder: Path) -> list[Path]:
     for name in names:
         if (folder / name).exists():
             return [folder / name]
-        if (index := folder / f"{name}.index.json").exists():
+        index = folder / f"{name}.index.json"
+        if index.exists():
             return [folder / file for file in sorted(set(read_json(index)["weight_map"].values()))]
     raise CompanionError(f"{folder} holds no weights: it needs a {names[0]}.")
 

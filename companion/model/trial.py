@@ -26,7 +26,7 @@ from companion.model.parts import EMBEDDING, HEAD, blocks_of, is_in_a_block, tab
 
 FEW_TOKENS = 24
 MANY_TOKENS = 512
-MOST_TOKENS = 8192  # for the first two blocks only, where a sliding window would show
+MOST_TOKENS = 4608  # for the first two blocks only, where a sliding window would show
 SMALL_MODEL = 5_000_000  # parameters. A larger one is tried at a smaller width
 TOLERANCE = 1e-3  # between two sets of logits, as a share of their size
 
@@ -40,6 +40,7 @@ class Verdict:
     stored_names: dict[str, str]  # for the weights that a folder knows by another name
     takes_documents: bool
     takes_cache: bool
+    is_random: bool  # in training, as it is with dropout
     never_ran: list[str]  # parts of the file that the model does not use
 
 
@@ -128,6 +129,8 @@ def _judge(code: Code, config: LlamaConfig) -> Verdict:
         )
 
     with _explaining_crashes(code), torch.no_grad():
+        few = tokens[:, :FEW_TOKENS]
+        is_random = not torch.equal(model(few), model(few))
         _randomize(model.eval())
         _check_causal(code, model, tokens)
         takes_documents = _works(_keeps_documents_apart, model, tokens)
@@ -141,7 +144,9 @@ def _judge(code: Code, config: LlamaConfig) -> Verdict:
         ):
             llama_names = None
     names = llama_names or dict(zip(tables_of(model), (EMBEDDING, HEAD), strict=False))
-    return Verdict(code, llama_names is not None, names, takes_documents, takes_cache, never_ran)
+    return Verdict(
+        code, llama_names is not None, names, takes_documents, takes_cache, is_random, never_ran
+    )
 
 
 @contextmanager

@@ -98,7 +98,6 @@ def _check_code(model: Llama, verdict: Verdict, recipe: Recipe) -> None:
     """Refuse the settings that a reader's model would ignore, or get wrong."""
     scaling = model.config.rope_scaling
     lacks_documents = not verdict.takes_documents
-    has_flag = hasattr(getattr(model, "model", None), "activation_checkpointing")
     has_scalar = any(weight.ndim == 0 for weight in model.parameters())
     apart = "keep documents apart: `forward` takes their ids, and attention takes their `mask`"
     refusals = {
@@ -106,12 +105,10 @@ def _check_code(model: Llama, verdict: Verdict, recipe: Recipe) -> None:
         f"dynamic RoPE needs it to {apart}": scaling
         and scaling.kind == "dynamic"
         and lacks_documents,
-        "activation_checkpointing=true needs that attribute on its `model`, as in our `Trunk`": (
-            recipe.activation_checkpointing and not has_flag
+        "compile and activation_checkpointing need its blocks to be in an nn.ModuleList": (
+            (recipe.compile is True or recipe.activation_checkpointing) and not blocks_of(model)
         ),
-        "compile needs its blocks to be in an nn.ModuleList": (
-            recipe.compile is True and not blocks_of(model)
-        ),
+        "it takes no notice of model.dropout": recipe.model.dropout and not verdict.is_random,
         "backend=fsdp cannot shard a weight of shape (). Give it the shape (1,)": (
             recipe.backend == "fsdp" and has_scalar
         ),

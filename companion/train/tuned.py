@@ -11,6 +11,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.autograd import Function
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from companion.device import pick_dtype
 from companion.model.parts import blocks_of
@@ -33,6 +35,9 @@ FEWEST_ROWS = 128  # with fewer, the time goes on reading the weight
 
 
 def speed_up(model: nn.Module, recipe: Recipe, device: torch.device) -> None:
+    if recipe.activation_checkpointing:
+        for block in blocks_of(model).values():
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     if compiles(recipe, device):
         for block in blocks_of(model).values():  # they are alike, so they compile only once
             block.compile(mode="reduce-overhead" if recipe.cuda_graphs else None)

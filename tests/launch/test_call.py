@@ -1,11 +1,13 @@
 """`call`: a function in new processes, and each way that it can end."""
 
 import os
+import signal
 import sys
 
 import psutil
 import pytest
 
+from companion.launch.torchrun import killed_rank
 from companion.processes import call, is_alive
 from tests.helpers import wait_until
 
@@ -73,3 +75,14 @@ def test_what_the_function_started_ends_with_it(hang):
     outcome = call("functions:start_a_helper", hang, seconds=seconds, seconds_to_start=600)
     assert (outcome.hung, outcome.failure) == (hang, "no answer in 0.2 s" if hang else "")
     wait_until(lambda: not is_alive(outcome.results["helper"]))
+
+
+def test_a_killed_rank_is_named_though_torchrun_blames_a_survivor():
+    """On a busy machine both have ended by the time that torchrun looks."""
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
+
+    codes = {0: 1, 1: -signal.SIGTERM, 2: -signal.SIGABRT}
+    failures = {rank: ProcessFailure(rank, 7, code, "") for rank, code in codes.items()}
+    output = f"failed (exitcode: 1) local_rank: 0\n{ChildFailedError('train', failures)}"
+    assert killed_rank(output, survivors=[0]) == (2, signal.SIGABRT)
+    assert killed_rank(output, survivors=None) is None

@@ -11,7 +11,6 @@ from companion.inference import Sampling, generate_batch, load
 from companion.inference.choices import log_likelihoods
 from companion.model import Llama, LlamaConfig, llama, load_model, save_model
 from companion.model.code import read_code
-from companion.model.folder import open_model
 from companion.model.trial import build
 from companion.tokenizer import save_tokenizer
 from tests.helpers import assert_close, random_llama
@@ -60,7 +59,7 @@ def test_a_llama_is_saved_as_a_stock_one_and_takes_stock_weights(tmp_path, name)
     assert_close(judge(TOKENS).logits, model(TOKENS), 1e-4)
 
     save_model(stock := random_llama(), tmp_path / "stock")
-    theirs = open_model(tmp_path / "stock", torch.float32, model.verdict.code)
+    theirs = load_model(tmp_path / "stock", code=tmp_path / "mine.py")
     assert type(theirs) is type(model)
     assert_close(theirs(TOKENS), stock(TOKENS), 1e-4)
 

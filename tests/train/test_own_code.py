@@ -55,7 +55,14 @@ def test_our_own_parts_in_a_file_give_our_own_run(tmp_path, text_file, capsys):
 def test_the_loss_is_that_of_the_files_own_logits(tmp_path, text_file, name):
     code = f"model.code={write(tmp_path, getattr(own_code, name).replace('30', '0.5'))}"
     tuned = train(tmp_path / "tuned", text_file, code, "optimizer=muon", "eval_every=6")
-    plain = train(tmp_path / "plain", text_file, code, "optimizer=muon", "tuned=false")
+    plain = train(
+        tmp_path / "plain",
+        text_file,
+        code,
+        "optimizer=muon",
+        "tuned=false",
+        "activation_checkpointing=true",
+    )
     assert_close(losses(tuned), losses(plain), 1e-5)
     assert losses(tuned) != losses(train(tmp_path / "ours", text_file, "optimizer=muon"))
 
@@ -178,7 +185,7 @@ def test_someone_elses_run_neither_loads_nor_resumes_without_trust(
     [
         ("data.packing=true", "data.packing=true needs it to keep documents apart"),
         ("model.rope_scaling=dynamic model.rope_factor=2", "dynamic RoPE needs"),
-        ("activation_checkpointing=true", "activation_checkpointing=true needs"),
+        ("model.dropout=0.1", "takes no notice of model.dropout"),
         ("trainer=transformers", "model.code needs trainer=companion"),
     ],
 )

@@ -26,8 +26,6 @@ class Backend:
         self.objective, self.recipe = objective, recipe
         self.device, self.dtype = device, pick_dtype(recipe.dtype, device)
         self.model = objective.model.train()
-        if recipe.activation_checkpointing:
-            self.model.model.activation_checkpointing = True
         speed_up(self.model, recipe, device)
         self.forward: Any = self.wrap(objective)  # a micro-batch in, its summed loss out
         self.weights = {n: w for n, w in self.model.named_parameters() if w.requires_grad}

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from companion.train.backends import Backend
 from companion.train.backends.ddp import join_group
 from companion.train.backends.state import Outline
 from companion.train.deepspeed_config import deepspeed_config, import_deepspeed
-from companion.train.loop import update
 from companion.train.objectives.next_token import NextToken
 from companion.train.optimizers import State
 
@@ -101,8 +99,10 @@ class DeepSpeed(Backend):
 
     def make_room_for_state(self) -> None:
         """The engine does that at its first update. This one has no rows, and changes no weight."""
-        nothing = replace(self.objective.collate([]), count=1)
-        update(self, [nothing] * self.pieces, lr=0.0)
+        self.set_learning_rate(0.0)
+        for batch in self.accumulating([self.objective.collate([])] * self.pieces):
+            self.scale(self.forward(batch)).backward()
+        self.forward.step()
 
     def restore(self, states: dict[Tensor, State], scaler: dict[str, Any]) -> None:
         self.make_room_for_state()

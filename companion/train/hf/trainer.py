@@ -61,7 +61,8 @@ class RecipeTrainer(Trainer):
 
         It is a mean over a micro-batch, so it counts by that micro-batch's share of the targets.
         """
-        if not (weight := balancing_weight(self.model)):
+        weight = balancing_weight(self.model)
+        if not weight:
             return super().compute_loss(model, inputs, **options)
         is_target = inputs["labels"][:, 1:] != IGNORE
         inputs = inputs | {"output_router_logits": True}
@@ -172,7 +173,8 @@ def take_accelerate_settings(recipe: Recipe) -> tuple[Recipe, bool]:
             "run. Use distributed_type: DEEPSPEED or MULTI_GPU."
         )
     changes: dict[str, object] = {}
-    if (precision := take("MIXED_PRECISION")) and recipe.dtype == "auto":
+    precision = take("MIXED_PRECISION")
+    if precision and recipe.dtype == "auto":
         if precision not in DTYPES:
             raise CompanionError(
                 f"mixed_precision: {precision} is not supported. Use bf16 or fp16."

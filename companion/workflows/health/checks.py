@@ -57,7 +57,8 @@ def diverged(run: History, not_finite: str) -> Finding | None:
 
 def bounced(run: History) -> Finding | None:
     """The loss went up by far more than its noise, and has not run away."""
-    if (setback := _setback(run)) is None:
+    setback = _setback(run)
+    if setback is None:
         return None
     low, high = setback
     evidence = (
