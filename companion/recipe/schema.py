@@ -259,7 +259,7 @@ class Recipe(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is `bfloat16` on CUDA and ROCm (`float16` on older GPUs), and else `float32`."""
     tuned: bool = True
-    """Take the loss a few tokens at a time, and allow TF32 on a GPU. `false` is plain PyTorch."""
+    """Save memory in the loss and the backward pass, and allow TF32. `false` is plain PyTorch."""
     compile: bool | Literal["auto"] = False
     """Compile each block with `torch.compile`. It needs a C++ compiler. `auto` does so for a long
     pretraining run on a GPU that can."""

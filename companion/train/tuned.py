@@ -1,15 +1,15 @@
 """Speed-ups that are applied to the model from outside, and leave what it computes as it is.
 
-`torch.compile` derives faster code from the model's own. The chunked loss replaces the model's last
-matrix product: with a large vocabulary the logits are the largest tensor of a step, and the plain
-loss holds three of that size, so here the tokens go through the head a few at a time.
+`torch.compile` and `keeping_less` work from whatever code the model runs. The chunked loss replaces
+the model's last matrix product: with a large vocabulary the logits are the largest tensor of a
+step, so the tokens go through the head a few at a time.
 """
 
 import os
 import shutil
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib.util import find_spec
@@ -31,6 +31,7 @@ from companion.recipe import Recipe
 FEWEST_STEPS = 200  # that may win back the time spent compiling
 # How many logits to hold: on a CPU what fits its cache, and on a GPU enough to keep it busy.
 LOGITS_ON_A_CPU, LOGITS_ON_A_GPU = 2**19, 2**26
+LARGE_TENSOR = 2**20  # numbers. A smaller one is not worth making twice
 FEWEST_ROWS = 128  # with fewer, the time goes on reading the weight
 
 
@@ -66,6 +67,45 @@ def uncompiled() -> AbstractContextManager:
     """For work whose shapes keep changing. The compiler gives up after a few new shapes."""
     in_use = "torch._dynamo" in sys.modules
     return torch.compiler.set_stance("force_eager") if in_use else nullcontext()
+
+
+def keeps_less(recipe: Recipe, device: torch.device, numbers: int) -> bool:
+    """`numbers` is the size of a block's widest tensor.
+
+    A GPU would have to wait for this Python, and ZeRO-3 takes away weights that it needs.
+    """
+    can = recipe.tuned and device.type == "cpu" and recipe.backend_for(1) != "deepspeed"
+    return can and numbers >= LARGE_TENSOR
+
+
+def keeping_less() -> AbstractContextManager:
+    """Inside it, autograd does not keep a large tensor that it can cheaply make again.
+
+    A product `a * b`, or `silu(a)`, is often kept for the layer that reads it. But autograd keeps
+    `a` and `b` as well, for their own gradients. So we keep only the graph's node that has them.
+    """
+    return torch.autograd.graph.saved_tensors_hooks(_way_to_make, lambda make: make())
+
+
+def _way_to_make(tensor: Tensor) -> Callable[[], Tensor]:
+    whole = tensor if tensor._base is None else tensor._base  # a linear layer flattens its input
+    node: Any = whole.grad_fn
+    is_whole = tensor.numel() == whole.numel() and tensor.is_contiguous() and whole.is_contiguous()
+    if node and is_whole and tensor.numel() >= LARGE_TENSOR and not whole._version:
+        shape = tensor.shape
+        if node.name() == "SiluBackward0":
+            return lambda: F.silu(node._saved_self.detach()).reshape(shape)
+        if node.name() == "MulBackward0" and all(source for source, _ in node.next_functions):
+            return lambda: (node._saved_self.detach() * node._saved_other.detach()).reshape(shape)
+
+    kept, version = tensor.detach(), tensor._version
+
+    def unchanged() -> Tensor:
+        if kept._version != version:  # with hooks, PyTorch leaves this check to us
+            raise RuntimeError("A tensor that the backward pass needs was changed in place.")
+        return kept
+
+    return unchanged
 
 
 def can_chunk(head: nn.Module) -> bool:

@@ -3,12 +3,14 @@
 import subprocess
 import sys
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -16,6 +18,7 @@ from companion.data.batches import IGNORE, collate
 from companion.device import autocast, pick_devices
 from companion.errors import CompanionError
 from companion.model.llama import Block
+from companion.model.parts import freeze_except
 from companion.recipe import load_recipe
 from companion.train import tuned as tuning
 from companion.train.backends import Backend
@@ -205,3 +208,43 @@ def test_a_plain_run_never_imports_the_compiler(tmp_path, text_file):
     imports = subprocess.run(command, check=True, capture_output=True, encoding="utf-8").stderr
     assert "torch.optim" in imports
     assert not [name for name in ("torch._dynamo", "sympy", "transformers") if name in imports]
+
+
+@pytest.mark.parametrize("trained", [None, ["layers.1"], ["embed_tokens", "k_proj", "up_proj"]])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_keeping_less_frees_tensors_and_changes_no_bit_of_a_gradient(monkeypatch, trained, dtype):
+    monkeypatch.setattr(tuning, "LARGE_TENSOR", 1)
+    tokens, outcomes = torch.randint(97, (3, 20)), []
+    for tuned in (True, False):
+        model, gated = random_llama(), []
+        if trained:
+            freeze_except(model, trained)
+        model.model.layers[1].mlp.down_proj.register_forward_pre_hook(
+            lambda _, inputs, gated=gated: gated.append(StorageWeakRef(inputs[0].untyped_storage()))
+        )
+        with (
+            tuning.keeping_less() if tuned else nullcontext(),
+            autocast(CPU, dtype),
+        ):
+            loss = model(tokens).float().square().mean()
+        if not trained:
+            assert gated[0].expired() is tuned
+        loss.backward()
+        outcomes.append([weight.grad for weight in model.parameters() if weight.requires_grad])
+    assert_close(*outcomes, 0)
+
+
+def test_keeping_less_still_notices_a_change_in_place():
+    x = torch.ones(3, requires_grad=True)
+    with tuning.keeping_less():
+        y = x.exp()
+    with pytest.raises(RuntimeError, match="in place"):
+        y.add_(1).sum().backward()
+
+
+def test_a_run_that_keeps_less_is_the_same_run(tmp_path, text_file, monkeypatch):
+    usual, made = train(tmp_path / "usual", text_file), []
+    way_to_make = tuning._way_to_make
+    monkeypatch.setattr(tuning, "LARGE_TENSOR", 1)
+    monkeypatch.setattr(tuning, "_way_to_make", lambda x: made.append(x.shape) or way_to_make(x))
+    assert losses(train(tmp_path / "less", text_file)) == losses(usual) and made

@@ -7,6 +7,7 @@ objectives derive from this one, and change only what they must.
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from jaxtyping import Float
@@ -20,7 +21,7 @@ from companion.inference.sampling import Sampling
 from companion.model.parts import Split
 from companion.recipe import Recipe
 from companion.tokenizer import Tokenizer
-from companion.train.tuned import can_chunk, chunked_cross_entropy
+from companion.train.tuned import can_chunk, chunked_cross_entropy, keeping_less, keeps_less
 
 SAMPLE_TOKENS = 96
 
@@ -75,7 +76,10 @@ class NextToken(nn.Module):
         elif scaling and scaling.kind == "dynamic":  # its angles must not count the padding
             targets_to_come = (batch.targets != IGNORE).flip(1).cumsum(dim=1).flip(1)
             documents = send((targets_to_come == 0).long(), model.device)
-        hidden = model.trunk(send(batch.inputs, model.device), positions, documents).flatten(0, 1)
+        inputs = send(batch.inputs, model.device)
+        widest = inputs.numel() * self.model.config.hidden_dim
+        with keeping_less() if keeps_less(self.recipe, model.device, widest) else nullcontext():
+            hidden = model.trunk(inputs, positions, documents).flatten(0, 1)
 
         targets = batch.targets.flatten()
         if (targets == IGNORE).any():  # the head is costly, so it gets only the tokens that count

@@ -12,7 +12,7 @@ from companion.files import cache_folder, read_json
 from companion.hub import ADAPTER_CONFIG, find_config
 from companion.model.bnb import BLOCK
 from companion.train.objectives.next_token import SAMPLE_TOKENS
-from companion.train.tuned import rows_at_once
+from companion.train.tuned import keeps_less, rows_at_once
 from companion.workflows.plan.job import Job
 from companion.workflows.plan.machine import Gpu
 from companion.workflows.plan.shape import flops_per_token
@@ -27,6 +27,7 @@ NORMS = {"input_layernorm", "post_attention_layernorm"}
 # A layer keeps its input only to work out its own gradient. Those in one set share an input.
 SAME_INPUT = ({"q_proj", "k_proj", "v_proj"}, {"o_proj"}, {"gate_proj", "up_proj"}, {"down_proj"})
 EVERY_LAYER = frozenset(NORMS.union(*SAME_INPUT))
+KEPT_SHARE = 0.75  # of the activations, under `keeping_less`. It is fitted too
 
 PROBE_FLOPS = {"cpu": 2e11, "mps": 2e12, "cuda": 2e13}  # about the most in one timed pass
 PROBE_PARAMETERS = 50_000_000
@@ -51,6 +52,10 @@ def memory(job: Job, rows: int) -> dict[str, int]:
     kinds["optimizer"] -= host_memory(job)
     sequences = rows * job.sequences
     kinds["activations"] = sequences * inputs * _activations(job, inputs) * job.trace.activations
+    widest = sequences * inputs * job.config.hidden_dim
+    trains_all = job.recipe.trainer == "companion" and job.weights.trained == job.weights.count
+    if trains_all and keeps_less(job.recipe, job.machine.device, widest):
+        kinds["activations"] *= KEPT_SHARE
     kinds["logits"] = _logits(job, sequences * targets)
     passing = kinds["activations"] + kinds["logits"]
     # Replies are written before the passes, and Muon and saving come after them, so they all reuse
