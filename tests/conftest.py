@@ -82,6 +82,7 @@ def steady_clock():
 def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("COMPANION_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("COMPANION_WORK", str(tmp_path_factory.mktemp("work")))
         yield
 
 

@@ -1,12 +1,15 @@
 """What every committed lesson has to look like."""
 
+import ast
 import json
 import re
+import symtable
 from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
 import nbformat
+from IPython.core.inputtransformer2 import TransformerManager
 from nbformat import NotebookNode
 
 from companion.course.book import lesson
@@ -28,7 +31,45 @@ def problems(project: Project, name: str) -> list[str]:
     found += _of_the_whole(notebook, project.config()["repository"]["url"])
     for number, cell in enumerate(notebook.cells, start=1):
         found += [f"Cell {number} {problem}" for problem in _of_a_cell(cell, path.parent)]
-    return found
+    return found + list(_of_what_is_in_sight(notebook))
+
+
+def _of_what_is_in_sight(notebook: NotebookNode) -> Iterator[str]:
+    """A reader who opens no folded cell can follow the code, and meets no test in it."""
+    visible: set[str] = set()
+    folded: set[str] = set()
+    for number, cell in enumerate(notebook.cells, start=1):
+        if cell.cell_type != "code" or lesson.tagged(cell, "setup"):
+            continue
+        source = TransformerManager().transform_cell(cell.source)  # without IPython's own syntax
+        defined, used = _names_in(symtable.symtable(source, "cell", "exec"))
+        is_folded = cell.metadata.get("jupyter", {}).get("source_hidden")
+        if lesson.tagged(cell, "claims") and not (is_folded and lesson.tagged(cell, "remove-cell")):
+            yield f"Cell {number} holds claims, and needs `remove-cell` and `source_hidden`."
+        if is_folded:
+            visible -= defined - _imported_by(source)
+            folded |= defined
+            continue
+        if any(isinstance(node, ast.Assert) for node in ast.walk(ast.parse(source))):
+            yield f"Cell {number} has an `assert` in sight. Move it to a cell tagged `claims`."
+        if hidden := (used & folded) - visible - defined:
+            yield f"Cell {number} uses {', '.join(sorted(hidden))}, from a folded cell."
+        visible |= defined
+
+
+def _names_in(scope: symtable.SymbolTable) -> tuple[set[str], set[str]]:
+    """The notebook's variables that some code sets, and those that it reads."""
+    symbols = [s for s in scope.get_symbols() if s.is_global() or scope.get_type() == "module"]
+    defined = {s.get_name() for s in symbols if s.is_assigned() or s.is_imported()}
+    used = {s.get_name() for s in symbols if s.is_referenced()}
+    for inner in scope.get_children():
+        used |= _names_in(inner)[1]
+    return defined, used
+
+
+def _imported_by(source: str) -> set[str]:
+    symbols = symtable.symtable(source, "cell", "exec").get_symbols()
+    return {symbol.get_name() for symbol in symbols if symbol.is_imported()}
 
 
 def _of_the_whole(notebook: NotebookNode, repository: str) -> Iterator[str]:

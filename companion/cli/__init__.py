@@ -28,6 +28,7 @@ app.command()(using.chat)
 app.command("eval")(evaluating.evaluate)
 app.command()(using.export)
 app.command()(lessons.check)
+app.command()(lessons.progress)
 app.command()(training.health)
 for module in (planning, slurm):
     app.add_typer(module.commands)

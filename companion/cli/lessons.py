@@ -1,7 +1,4 @@
-"""`companion lessons`: copy them out of the package, and download their models.
-
-`companion check`: how far has a learner got?
-"""
+"""The commands for learners and teachers: `lessons`, `check` and `progress`."""
 
 import json
 import textwrap
@@ -13,7 +10,7 @@ import typer
 
 from companion.cli.training import AsJson
 from companion.console import note
-from companion.errors import require
+from companion.errors import CompanionError, require
 
 commands = typer.Typer(rich_markup_mode=None)
 
@@ -81,3 +78,19 @@ def check(
             if result["diagnosis"]:
                 print(textwrap.indent(result["diagnosis"], " " * 6))
     print(", ".join(f"{counts[status]} {status}" for status in STATUSES))
+
+
+def progress(
+    folder: Annotated[
+        Path | None, typer.Argument(help="Your lessons' folder. Default: found from here.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what you have passed, what is next, and which parts of the model are yours."""
+    from companion.course.mine.progress import work_folder
+    from companion.course.mine.showing import as_lines, summary
+
+    if folder and not folder.expanduser().is_dir():
+        raise CompanionError(f"{folder} is not a folder. Name the one that holds your lessons.")
+    found = summary(work_folder(folder and folder.expanduser().absolute()))
+    print(json.dumps(found) if as_json else "\n".join(as_lines(found)).replace("`", ""))

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from companion.course.colors import AXIS_COLORS, COLORS
     from companion.course.figures import figure, heatmap, show
     from companion.course.markup import Html
+    from companion.course.mine.showing import as_script, my_llama, progress
     from companion.course.real import real_model
     from companion.course.sliders import slider
     from companion.course.swapping import swap
@@ -23,11 +24,14 @@ __all__ = [
     "AXIS_COLORS",
     "COLORS",
     "Html",
+    "as_script",
     "check",
     "check_solution",
     "figure",
     "heatmap",
+    "my_llama",
     "parts",
+    "progress",
     "real_model",
     "show",
     "slider",
@@ -42,6 +46,7 @@ _HOMES = {
     "colors": ["AXIS_COLORS", "COLORS"],
     "figures": ["figure", "heatmap", "show"],
     "markup": ["Html"],
+    "mine.showing": ["as_script", "my_llama", "progress"],
     "real": ["real_model"],
     "sliders": ["slider"],
     "swapping": ["swap"],

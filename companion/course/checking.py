@@ -3,13 +3,22 @@
 from typing import Any
 
 from companion.course.exercise import Exercise, find_exercise
-from companion.course.judging import Verdict, cases_of, judge
+from companion.course.judging import Verdict, cases_of, judge, leans_on
 from companion.course.markup import Html, paragraph, publish, stack
+from companion.course.mine import my_llama
+from companion.course.mine.keeping import PARTS, handed_out, is_the_courses, keep
+from companion.course.mine.progress import changing_record, work_folder
+from companion.errors import CompanionError
+from companion.model import llama
 
 RESULT_KEY = "companion_check"  # in an output's metadata, where `companion check` reads it
 GOES_ON = "Until it passes, the lesson goes on with the course's version."
+BORROWED = (
+    "This gives the right result by running the course's own version, so it is not yours yet. "
+    "Write the steps yourself."
+)
 
-_solutions: list[Any] = []
+_solutions: dict[str, list[Any]] = {}
 stand_ins: list[Any] = []  # the references that `check` has handed out in place of an answer
 
 
@@ -19,20 +28,49 @@ def check(name: str, answer: Any) -> Any:
     Returns `answer` if it passed and the course's version if not, so the lesson can go on.
     """
     exercise = find_exercise(name)
-    if any(answer is ours for ours in (exercise.reference, *_solutions)):
+    ours = [exercise.reference, *_solutions.get(name, []), *_stand_in_for(name)]
+    if answer is None:
+        verdict = Verdict("not attempted", ("Nothing has this name yet.",))
+    elif any(answer is one for one in ours):
         verdict = Verdict("not attempted", ("This is the course's own version, not yours.",))
     else:
         verdict = judge(exercise, answer)
+    if verdict.status == "passed" and leans_on(exercise, answer, ours):
+        verdict = Verdict("not attempted", (BORROWED,))
     result = {
         "exercise": name,
         "status": verdict.status,
         "diagnosis": "\n".join(piece.text for piece in _findings(verdict)),
     }
-    publish(_card(exercise, verdict), {RESULT_KEY: result})
-    if verdict.status == "passed":
-        return answer
-    stand_ins.append(exercise.reference)
-    return exercise.reference
+    publish(_card(exercise, verdict, _record(name, answer, verdict)), {RESULT_KEY: result})
+    if verdict.status != "passed":
+        answer = exercise.reference
+        stand_ins.append(answer)
+    if name in PARTS:
+        handed_out.append((answer, PARTS[name]))
+    return answer
+
+
+def _stand_in_for(name: str) -> list[Any]:
+    """The course's other versions of this part of the model: in llama.py and in my_llama.py."""
+    if name not in PARTS:
+        return []
+    part = PARTS[name]
+    given = [thing for thing, each in handed_out if each == part and is_the_courses(thing)]
+    return given + [getattr(module, part) for module in (llama, my_llama) if hasattr(module, part)]
+
+
+def _record(name: str, answer: Any, verdict: Verdict) -> str:
+    """Note the result, and keep a part of the model. Return what the reader should know of that."""
+    if verdict.status == "not attempted":
+        return ""
+    try:
+        with changing_record(work_folder()) as record:
+            if record["exercises"].get(name) != "passed":  # an experiment takes nothing away
+                record["exercises"][name] = verdict.status
+        return keep(name, answer) if verdict.status == "passed" and name in PARTS else ""
+    except (OSError, CompanionError) as error:
+        return f"Your progress could not be saved: {error}"
 
 
 def check_solution(name: str, solution: Any) -> None:
@@ -41,7 +79,7 @@ def check_solution(name: str, solution: Any) -> None:
     if verdict.status != "passed":
         findings = "\n".join(piece.text for piece in _findings(verdict))
         raise AssertionError(f"The solution to {name}: {verdict.status}.\n{findings}")
-    _solutions.append(solution)
+    _solutions.setdefault(name, []).append(solution)
 
 
 def _findings(verdict: Verdict) -> list[Html]:
@@ -55,7 +93,7 @@ def _findings(verdict: Verdict) -> list[Html]:
     return pieces
 
 
-def _card(exercise: Exercise, verdict: Verdict) -> Html:
+def _card(exercise: Exercise, verdict: Verdict, kept: str) -> Html:
     if verdict.status == "passed":
         heading = "✓ Passed"
         note = f"Right on all {len(cases_of(exercise))} cases. The lesson goes on with yours."
@@ -63,7 +101,7 @@ def _card(exercise: Exercise, verdict: Verdict) -> Html:
         heading, note = "✗ Not yet", GOES_ON
     else:
         heading = "○ Not attempted"
-        note = f"Replace `raise NotImplementedError` with your code, and run both cells. {GOES_ON}"
+        note = f"Write your code in the cell above, and run both cells. {GOES_ON}"
     title = paragraph(f"{heading}: {exercise.title}", "llama-title")
-    pieces = [title, *_findings(verdict), paragraph(note, "llama-quiet")]
+    pieces = [title, *_findings(verdict), paragraph(f"{note} {kept}".strip(), "llama-quiet")]
     return stack(pieces, f"llama-card llama-{verdict.status.replace(' ', '-')}")

@@ -66,6 +66,8 @@ EXPLANATIONS = {
     r"^KeyError": "You look up a key that is not in the dictionary yet.",
     r"unhashable type": "A list cannot be a dictionary's key. Use a tuple.",
 }
+# Errors that are the learner's, though none of their lines was running.
+AFTER_RETURNING = r"^TooSlow|^TypeError.*argument|\"forward\"|Module.__init__|in-?place operation"
 
 
 class TooSlow(BaseException):
@@ -125,6 +127,8 @@ class Crash:
     variables: tuple[tuple[str, Shape], ...] = ()
     operation: str = ""
     operands: tuple[Shape, ...] = ()
+    full_name: str = ""  # of the function, with its class
+    depth: int = 0  # how many of the learner's functions were running
 
     @classmethod
     def of(cls, error: BaseException) -> "Crash":
@@ -138,7 +142,8 @@ class Crash:
         values = {name: frame.f_locals.get(name) for name in re.findall(r"(?<![\w.])\w+", code)}
         variables = tuple((n, tuple(x.shape)) for n, x in values.items() if isinstance(x, Tensor))
         operation, operands = vars(error).get("operation", ("", []))
-        return cls(message, frame.f_code.co_name, line, code, variables, operation, tuple(operands))
+        where = (frame.f_code.co_name, line, code, variables, operation, tuple(operands))
+        return cls(message, *where, frame.f_code.co_qualname, len(theirs))
 
     @property
     def is_stub(self) -> bool:
@@ -150,6 +155,12 @@ class Crash:
     def explain(self, patterns: Mapping[str, str] = EXPLANATIONS) -> str | None:
         text = f"{self.error}\n{self.code}"
         return next((words for key, words in patterns.items() if re.search(key, text)), None)
+
+    def explain_in_general(self) -> str:
+        """What such an exception usually means. Most mean that only in the learner's own line."""
+        if self.function or re.search(AFTER_RETURNING, self.error):
+            return self.explain() or "Your code raises an exception."
+        return "Your code ran to its end, but what it returned or left behind could not be used."
 
     def draw(self, sizes: Mapping[str, int]) -> Html:
         pieces = []

@@ -1,7 +1,9 @@
 """Run a learner's notebook without its solutions, and collect what each check found."""
 
 import logging
+import os
 import re
+import tempfile
 from pathlib import Path
 
 import nbformat
@@ -13,6 +15,7 @@ from companion.course.book import lesson
 from companion.course.book.kernel import own_kernel
 from companion.course.checking import RESULT_KEY
 from companion.course.exercise import exercises_of, find_exercise
+from companion.course.mine.progress import FOLDER_VARIABLE
 from companion.errors import CompanionError
 
 # A line such as `attend = check("attention.attend", my_attend)`.
@@ -104,8 +107,9 @@ def _execute(cells: list[NotebookNode], folder: Path, seconds_per_cell: int) -> 
         log=logging.Logger("silent", logging.CRITICAL),
     )
     try:
-        with own_kernel():
-            client.execute()
+        with own_kernel(), tempfile.TemporaryDirectory() as scratch:
+            # Marking a notebook neither uses nor changes anyone's my_llama.py.
+            client.execute(env=os.environ | {FOLDER_VARIABLE: scratch})
     except CellTimeoutError:
         return "A cell ran past the time limit, and could not be interrupted."
     except DeadKernelError:

@@ -1,9 +1,14 @@
 """Decide whether an answer is right and, if it is not, find the most exact thing to say."""
 
 import copy
+import inspect
+import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain, combinations, islice
+from functools import partial
+from itertools import chain, combinations, islice, takewhile
+from types import CodeType, FrameType, FunctionType
 from typing import Any, Literal
 
 import torch
@@ -12,7 +17,7 @@ from torch import Tensor, nn
 from companion.course.comparing import brief, first_difference, same, wrong_form, wrong_pattern
 from companion.course.crashes import Crash
 from companion.course.exercise import Case, Exercise, Property, Slips
-from companion.course.source import stray_variables
+from companion.course.source import is_learners, is_ours, stray_variables
 from companion.course.trials import (
     Outcome,
     build,
@@ -27,6 +32,7 @@ from companion.course.weights import WrongParameters
 MOST_SLIPS_AT_ONCE = 3
 MOST_COMBINATIONS = 700
 UNNAMED = "This is not a mistake that the check knows. Work the case below through by hand."
+UNFINISHED = "Your code calls `{}`, which is not finished: its line {} still raises an error."
 STRAY = (
     "Your code reads `{}`, which is left over from another cell and knows nothing of this input. "
     "Work it out from the arguments."
@@ -69,6 +75,38 @@ def judge(exercise: Exercise, answer: Any) -> Verdict:
         return _failed(str(error))
 
 
+def leans_on(exercise: Exercise, answer: Any, ours: list[Any]) -> bool:
+    """Whether the answer has one of `ours` do the work, by calling it or by inheriting from it."""
+    methods = {code for one in ours for code in _codes_of(one)}
+    bases = getattr(answer, "__mro__", ())
+    if any(one in bases for one in ours) and not _codes_of(answer):
+        return True
+    called = []
+
+    def watch(frame: FrameType, event: str, _: Any) -> None:
+        if event == "call" and frame.f_code in methods:
+            callers = (caller.f_code for caller, _ in traceback.walk_stack(frame.f_back))
+            inside = takewhile(lambda code: code is not run.__code__, callers)
+            called.append(any(is_learners(code.co_filename) for code in inside))
+
+    before, case = sys.getprofile(), cases_of(exercise)[0]
+    sys.setprofile(watch)
+    try:
+        run(exercise, answer, case)
+    finally:
+        sys.setprofile(before)
+    return any(called)
+
+
+def _codes_of(thing: Any) -> list[CodeType]:
+    """The code of a function, or of a class's own methods but for `__init__`. Not a library's."""
+    thing = thing.func if isinstance(thing, partial) else thing
+    members = vars(thing).items() if isinstance(thing, type) else [("", thing)]
+    functions = [inspect.unwrap(m) for name, m in members if name != "__init__" and callable(m)]
+    codes = [function.__code__ for function in functions if isinstance(function, FunctionType)]
+    return [code for code in codes if is_ours(code.co_filename) or is_learners(code.co_filename)]
+
+
 def _failed(diagnosis: str, case: Case | None = None, crash: Crash | None = None) -> Verdict:
     return Verdict("failed", (diagnosis,), case, crash=crash)
 
@@ -79,6 +117,13 @@ def _is_stub(exercise: Exercise, answer: Any, case: Case) -> bool:
     args = copy.deepcopy(list(case.args.values()))
     crash = guarded(exercise, lambda: Outcome(exercise.observe(module, *args))).crash
     return crash is not None and crash.is_stub
+
+
+def _is_in_a_helper(crash: Crash, answer: Any) -> bool:
+    """Whether it happened in another function than the answer, or than one of its methods."""
+    own = getattr(answer, "__mro__", [answer])
+    names = [getattr(each, "__qualname__", "") for each in own]
+    return crash.depth > 1 and not any(f"{crash.full_name}.".startswith(f"{n}.") for n in names)
 
 
 def same_outcome(got: Outcome, other: Outcome, case: Case) -> bool:
@@ -98,6 +143,8 @@ def _judge_values(exercise: Exercise, answer: Any, cases: list[Case]) -> Verdict
     trials: list[tuple[Case, Outcome]] = []
     for case in cases:
         got = run(exercise, answer, case)
+        if got.crash and got.crash.is_stub and _is_in_a_helper(got.crash, answer):
+            return _failed(UNFINISHED.format(got.crash.function, got.crash.line), case, got.crash)
         if got.crash and got.crash.is_stub and not trials:
             return Verdict("not attempted")
         if got.crash and got.crash.error.startswith("TooSlow"):
@@ -168,7 +215,7 @@ def _describe(
 
 
 def _explain(exercise: Exercise, crash: Crash) -> str:
-    return crash.explain(exercise.errors) or crash.explain() or "Your code raises an exception."
+    return crash.explain(exercise.errors) or crash.explain_in_general()
 
 
 def _small_inputs(case: Case) -> str:

@@ -38,6 +38,8 @@ def test_a_sound_lesson_has_no_problems(root):
         (lambda nb: nb.cells[2].metadata.pop("jupyter"), "folded in JupyterLab"),
         (lambda nb: nb.metadata.kernelspec.update(name="mine"), "python3"),
         (lambda nb: nb.metadata.update(widgets={}), "widget state"),
+        (lambda nb: nb.cells.append(code("for i in (1, 2):\n    assert i")), "`assert` in sight"),
+        (lambda nb: nb.cells.append(code("def f():\n    return x")), "uses x, from a folded cell"),
         (lambda nb: nb.cells.append(prose("# Another title")), "exactly one"),
         (lambda nb: nb.cells.append(prose("[next](gone.ipynb#top)")), "gone.ipynb"),
         (lambda nb: nb.cells.append(prose("```{note}\nHello\n```")), "MyST"),

@@ -13,7 +13,8 @@ from companion.course import checking
 from companion.course.book import lesson as notebooks
 from companion.course.exercise import Slips, exercises_of, find_exercise, lessons
 from companion.course.grading import CHECK
-from companion.course.judging import UNNAMED, cases_of, judge, same_outcome
+from companion.course.judging import UNNAMED, cases_of, judge, leans_on, same_outcome
+from companion.course.mine import showing
 from companion.course.trials import run, run_flawed
 
 HERE = Path(__file__).parent
@@ -45,6 +46,19 @@ def test_right_answers_in_other_styles_pass(lesson):
         for answer in [exercise.reference, *answers]:
             verdict = judge(exercise, answer)
             assert verdict.status == "passed", (name, answer.__name__, verdict.diagnoses)
+        for answer in answers:
+            assert not leans_on(exercise, answer, [exercise.reference]), (name, answer.__name__)
+
+
+def test_an_answer_that_only_calls_ours_is_not_the_readers(lesson):
+    for name, exercise in exercises_of(lesson).items():
+        ours = exercise.reference
+
+        def calling(*arguments, ours=ours):
+            return ours(*arguments)
+
+        answer = type("Mine", (ours,), {}) if isinstance(ours, type) else calling
+        assert leans_on(exercise, answer, [ours]), name
 
 
 def test_wrong_answers_get_their_own_diagnosis(lesson):
@@ -94,15 +108,16 @@ def notebook_cells(lesson):
     for path in sorted(NOTEBOOKS.glob("*/*.ipynb")):
         if f'check(\\"{lesson}.' in path.read_text(encoding="utf-8"):
             found.append(notebooks.code_cells(notebooks.read(path)))
-    assert len(found) == 1, f"Exactly one notebook should check the exercises of {lesson}."
-    return found[0]
+    assert found, f"No notebook checks the exercises of {lesson}."
+    return found
 
 
 def run_exercise_cells(cells, monkeypatch):
     """Run the tagged cells whole, and of the others only the imports and definitions."""
     results, namespace = [], {"__name__": "__main__"}
-    monkeypatch.setattr(checking, "_solutions", [])
+    monkeypatch.setattr(checking, "_solutions", {})
     monkeypatch.setattr(checking, "publish", lambda card, data: results.extend(data.values()))
+    monkeypatch.setattr(showing, "publish", lambda card: None)
     for number, cell in enumerate(cells):
         filename = f"<cell {number}>"
         entry = (0, None, cell.source.splitlines(keepends=True), filename)
@@ -120,10 +135,15 @@ def run_exercise_cells(cells, monkeypatch):
 
 @pytest.mark.parametrize("solutions", [True, False], ids=["whole", "without-solutions"])
 def test_untouched_stubs_are_not_attempted_and_solutions_pass(lesson, solutions, monkeypatch):
-    cells = [c for c in notebook_cells(lesson) if solutions or not notebooks.tagged(c, "solution")]
-    statuses = run_exercise_cells(cells, monkeypatch)  # a solution that fails raises
-    assert statuses == dict.fromkeys(exercises_of(lesson), "not attempted")
-    assert len(checking._solutions) == (len(statuses) if solutions else 0)
+    statuses = {}
+    for whole in notebook_cells(lesson):
+        cells = [cell for cell in whole if solutions or not notebooks.tagged(cell, "solution")]
+        found = run_exercise_cells(cells, monkeypatch)  # a solution that fails raises
+        assert len(checking._solutions) == (len(found) if solutions else 0)
+        statuses |= found
+    assert {name: statuses.get(name) for name in exercises_of(lesson)} == dict.fromkeys(
+        exercises_of(lesson), "not attempted"
+    )
 
 
 def defined_in(cell):
@@ -134,15 +154,20 @@ def defined_in(cell):
 
 
 def test_each_exercise_is_a_stub_a_check_and_a_solution(lesson):
-    cells = notebook_cells(lesson)
+    for cells in notebook_cells(lesson):  # a lesson that was split in two has two notebooks
+        check_the_cells(cells)
+
+
+def check_the_cells(cells):
     stubs, checks, solutions = (
         [cell for cell in cells if notebooks.tagged(cell, tag)]
         for tag in ("exercise", "check", "solution")
     )
-    assert len(stubs) == len(checks) == len(solutions) == len(exercises_of(lesson))
+    assert len(stubs) == len(checks) == len(solutions)
     for stub, check, solution in zip(stubs, checks, solutions, strict=True):
         assert cells.index(stub) + 1 == cells.index(check) == cells.index(solution) - 1
-        assert f'"{CHECK.search(check.source)["name"]}"' in solution.source
+        names = [match["name"] for match in CHECK.finditer(check.source)]  # a project has several
+        assert names and all(f'"{name}"' in solution.source for name in names)
         assert solution.source.startswith("# Solution"), "JupyterLab shows a folded first line."
         assert not defined_in(stub) & defined_in(check), "The check would overwrite the attempt."
         assert not defined_in(solution) & (defined_in(stub) | defined_in(check))

@@ -197,7 +197,7 @@ def test_check_returns_the_learners_version_only_if_it_passed(capsys):
 
 
 def test_the_courses_own_versions_never_pass_for_the_learners(capsys, monkeypatch):
-    monkeypatch.setattr(checking, "_solutions", [])
+    monkeypatch.setattr(checking, "_solutions", {})
     course.check_solution("attention.attend", fused)
     assert capsys.readouterr().out == ""
     for ours in (fused, find_exercise("attention.attend").reference):
