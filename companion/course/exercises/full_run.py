@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from statistics import mean, median
+from statistics import mean, median, median_high, median_low
 
 from companion.course.exercise import Case, Exercise, Slips
+from companion.course.exercises import _full_run_chain as chains
 
 Lines = list[dict[str, float]]
 
@@ -64,6 +65,10 @@ def _logs() -> Iterator[Case]:
     yield case("a slow first step", speeds, 7600, 65536)
     speeds = {1: 900, 5: 8300, 10: 8100, 15: 8600, 20: 7900, 25: 8400, 30: 2100}
     yield case("a machine that was busy for a moment", speeds, 170, 1024)
+    # The middle two are so close that the median of the steps' times is right as well.
+    speeds = {1: 700, 5: 6060, 10: 6400, 15: 6000, 20: 6300, 25: 5500}
+    yield case("an even number of speeds", speeds, 90, 512)
+    yield case("a single speed", {1: 800}, 40, 256)
 
 
 def _seconds_left(lines: Lines, steps: int, tokens_per_step: int) -> float:
@@ -75,6 +80,8 @@ def _flawed_left(slips: Slips, lines: Lines, steps: int, tokens_per_step: int) -
     timed = [line for line in lines if "tokens_per_s" in line or "every line" in slips]
     speeds = [line["tokens_per_s"] for line in timed]
     speed = mean(speeds) if "mean" in slips else median(speeds)
+    if slips & {"upper middle", "lower middle"}:
+        speed = median_high(speeds) if "upper middle" in slips else median_low(speeds)
     if "newest" in slips:
         speed = speeds[-1]
     if "unsorted" in slips:
@@ -99,6 +106,10 @@ seconds_left = Exercise(
         "the median of them all.",
         "unsorted": "You take the middle of the speeds in the order that they came. The median is "
         "the middle once they are sorted.",
+        "upper middle": "Of an even number of speeds you take the upper of the middle two. The "
+        "median is their mean, which `statistics.median` gives.",
+        "lower middle": "Of an even number of speeds you take the lower of the middle two, as "
+        "`torch.median` does. The median is their mean, which `statistics.median` gives.",
         "count lines": "You count the lines as the steps done. Only some steps are logged: read "
         "`step` in the last line.",
         "count speeds": "You count the speeds as the steps done. Each covers several steps: read "
@@ -108,4 +119,22 @@ seconds_left = Exercise(
         "steps for tokens": "You divide steps by a speed that is in tokens. Multiply by "
         "`tokens_per_step` first.",
     },
+)
+
+
+run_chain = Exercise(
+    title="a chain that can be restarted",
+    reference=chains.run_chain,
+    cases=chains.histories,
+    observe=chains.start_repeatedly,
+    flawed=chains.flawed,
+    mistakes=chains.MISTAKES,
+    errors={
+        chains.NOT_A_COMMAND: "Give `run` the stage's command, the list `stages[name]`, as it is.",
+        r"data must be str, not list|must be str, not list": "A file holds text, and a command is "
+        "a list. `json.dumps` turns it into text.",
+        r"FileNotFoundError.*\n.*(read_|load|open\([^,]*\))": "You read a file that is not there. "
+        "At the first start `folder` is empty, so ask `.exists()` first.",
+    },
+    properties=[chains.keeps_a_file],
 )

@@ -1,9 +1,11 @@
 """The exercises of "Tensor and pipeline parallelism, Megatron style"."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional as F
 
 from companion.course.axes import Axes
 from companion.course.exercise import Case, Exercise, Slips
@@ -142,6 +144,132 @@ row = Exercise(
         HANG: "Only some of your ranks call `all_reduce`, so real ones would hang. All must.",
     },
     properties=[_talks_once],
+)
+
+
+def _mlps() -> Iterator[Case]:
+    for N, about in RANKS.items():
+        axes = Axes(B=7, T=5, D=24, F=36)
+        shapes = {"gate": "F D", "up": "F D", "down": "D F"}
+        weights = {name: axes.randn(shape) / 5 for name, shape in shapes.items()}
+        yield Case(about, {"x": axes.randn("B T D"), **weights, "N": N}, axes)
+
+
+def _run_mlp(answer: Any, *arguments: Any) -> tuple[Any, list[list[Tensor]]]:
+    *tensors, N = arguments
+    return together(lambda rank, all_reduce: answer(*tensors, rank, N, all_reduce), N, summed)
+
+
+def _mlp_talks_once(answer: Any, case: Case) -> str | None:
+    calls = len(_run_mlp(answer, *case.args.values())[1])
+    if calls > 1:
+        return f"You call `all_reduce` {calls} times. Only the last layer's parts need adding up."
+    if calls == 0 and case.args["N"] > 1:
+        return "Every rank computes the whole MLP by itself. Use only this rank's shares."
+    return None
+
+
+def _mlp(
+    slips: Slips,
+    x: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    rank: int,
+    N: int,
+    all_reduce: Collective,
+) -> Tensor:
+    if "swapped" in slips:
+        gate, up = up, gate
+    a, b = (x @ _share(slips, weight, rank, N, axis=0).T for weight in (gate, up))
+    if "sums the pieces" in slips:
+        a, b = all_reduce(a), all_reduce(b)
+    opened = a if "no silu" in slips else a.sigmoid() if "sigmoid" in slips else F.silu(a)
+    piece = F.silu(a * b) if "silu last" in slips else opened * b
+    if "added" in slips:
+        piece = opened + b
+    part = piece @ _share(slips, down, rank, N, axis=1).T
+    total = part if "no all-reduce" in slips else all_reduce(part)
+    if "twice" in slips:
+        total = all_reduce(total)
+    return total / N if "mean" in slips else total
+
+
+split_mlp = Exercise(
+    title="a tensor-parallel MLP",
+    reference=partial(_mlp, Slips()),
+    cases=_mlps,
+    observe=lambda answer, *args: _run_mlp(answer, *args)[0],
+    flawed=_mlp,
+    mistakes={
+        "twice": "Your output is N times too large: it is all-reduced twice. `row` does it once.",
+        "no all-reduce": "Each rank returns only its own part of the sum. `down` is a row layer, "
+        "which ends in an all-reduce.",
+        "sums the pieces": "You all-reduce the outputs of `gate` and `up`. Those are finished, and "
+        "each rank has different features: use them as they are.",
+        "swapped": "SiLU goes on the output of `gate`, and you put it on that of `up`.",
+        "no silu": "There is no SiLU. Apply `F.silu` to the output of `gate`.",
+        "silu last": "You apply SiLU to the product. Apply it to the output of `gate` alone.",
+        "sigmoid": "You use a sigmoid where SwiGLU has `F.silu`.",
+        "added": "You add the outputs of `gate` and `up`. Multiply them.",
+        "mean": "You average the ranks' parts. They are terms of one sum, so only add them.",
+        "first share": SHARES["first share"],
+    },
+    errors={**ERRORS, HANG: row.errors[HANG]},
+    properties=[_mlp_talks_once],
+)
+
+
+def _orders() -> Iterator[Case]:
+    for about, ahead, micro_batches in [
+        ("a stage that runs two ahead", 2, 5),
+        ("a stage that runs three ahead", 3, 6),
+        ("the last stage", 1, 4),
+        ("GPipe", 3, 3),
+        ("fewer micro-batches than it may hold", 4, 2),
+        ("a single micro-batch", 1, 1),
+    ]:
+        yield Case(about, {"micro_batches": micro_batches, "ahead": ahead})
+
+
+def _job_order(slips: Slips, micro_batches: int, ahead: int) -> list[tuple[str, int]]:
+    ahead += ("one more" in slips) - ("one fewer" in slips)
+    ahead = micro_batches if "gpipe" in slips else 1 if "no warm-up" in slips else ahead
+    held = list(range(ahead if "no limit" in slips else min(ahead, micro_batches)))
+    jobs = [("forward", i) for i in held]
+    for i in range(micro_batches):
+        more = i + ahead < micro_batches or "past the end" in slips
+        if "no drain" in slips and not more:
+            break
+        jobs.append(("backward", held.pop(-1 if "newest" in slips else 0) if held else i))
+        if more:
+            held.append(i + ahead)
+            jobs.append(("forward", i + ahead))
+    return [(way, i + ("from 1" in slips)) for way, i in jobs]
+
+
+job_order = Exercise(
+    title="a stage's schedule",
+    reference=partial(_job_order, Slips()),
+    cases=_orders,
+    flawed=_job_order,
+    mistakes={
+        "no limit": "With fewer micro-batches than `ahead`, you start some that do not exist. "
+        "Begin with the smaller of the two.",
+        "past the end": "You follow every backward pass with a forward one, even when no "
+        "micro-batch is left.",
+        "no drain": "You stop at the last forward pass. The micro-batches that the stage still "
+        "holds need their backward passes too.",
+        "one more": "The stage holds one micro-batch more than `ahead`. After the first `ahead` "
+        "forward passes, a backward one comes next.",
+        "one fewer": "You begin with one forward pass too few. Begin with `ahead` of them.",
+        "newest": "You run the backward pass of the newest micro-batch. Take the oldest, whose "
+        "gradient comes back first.",
+        "gpipe": "You run every forward pass first, whatever `ahead` is. That is GPipe.",
+        "no warm-up": "You alternate from the start, so the stage waits for each micro-batch to "
+        "come back. Begin with `ahead` forward passes.",
+        "from 1": "You count the micro-batches from 1. Count from 0.",
+    },
 )
 
 

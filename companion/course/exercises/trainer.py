@@ -1,7 +1,8 @@
 """The exercises of "Transformers Trainer with DeepSpeed"."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +28,10 @@ def _examples() -> Iterator[Case]:
     yield Case("a conversation with two answers", {"examples": turns, "pad_id": 7})
     ending = [_example([61, 2, 63, 2], "..xx"), _example([71, 72, 2, 74, 75, 2], "...xxx")]
     yield Case("turns that end in the token that also pads", {"examples": ending, "pad_id": 2})
+    zeros = [_example([0, 81, 0, 82], "..xx"), _example([91, 92, 0], "...")]
+    yield Case("the token 0, and a row with no answer", {"examples": zeros, "pad_id": 5})
+    yield Case("0 as the padding", {"examples": zeros, "pad_id": 0})
+    yield Case("a single conversation", {"examples": uneven[:1], "pad_id": 9})
 
 
 def _collate(examples: list[Example], pad_id: int) -> tuple[Tensor, Tensor]:
@@ -57,6 +62,8 @@ def _flawed_collate(slips: Slips, examples: list[Example], pad_id: int) -> tuple
         if "prompt" in slips:
             trained = [True] * len(ids)
         row = [token if kept else ignore for token, kept in zip(ids, trained, strict=True)]
+        if "drops id 0" in slips:
+            row = [token or ignore for token in row]
         if "shifted" in slips:
             row = [*row[1:], ignore]
         input_rows.append(padded(ids, 0 if "pads with 0" in slips else pad_id))
@@ -94,6 +101,8 @@ collate = Exercise(
         "input_ids` makes no copy: use `.clone()`.",
         "zero": "You mark what is ignored with 0, but 0 is a real token, and would be learned. "
         "Multiplying by the mask does that. Use -100.",
+        "drops id 0": "A trained token with the id 0 loses its label. 0 is false in Python, so "
+        "`kept and token or -100` drops it. Write `token if kept else -100`.",
         "minus one": "You mark what is ignored with -1. The loss skips only -100.",
         "from the first answer": "You train on everything from the first answer on, and so on the "
         "user's later turns. Follow `trained` token by token.",
@@ -148,6 +157,12 @@ def _flawed_split(slips: Slips, batch_size: int, processes: int, most: int) -> t
     return (passes, rows) if "swapped" in slips else (rows, passes)
 
 
+def _whole_numbers(answer: Callable[..., Any], case: Case) -> str | None:
+    if any(isinstance(number, float) for number in answer(*case.args.values())):
+        return "You return a float, and `Trainer` counts in ints. Divide with `//`."
+    return None
+
+
 split = Exercise(
     title="splitting the batch",
     reference=_split,
@@ -175,4 +190,5 @@ split = Exercise(
         "process's share.",
         "swapped": "You return the passes first. The order is rows, then passes.",
     },
+    properties=[_whole_numbers],
 )

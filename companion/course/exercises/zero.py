@@ -90,6 +90,9 @@ def _step(slips: Slips, weights: Tensor, gradients: list[Tensor], optimizers: li
     shards = []
     for rank in range(ranks):
         gradient = gradients[rank] if "own gradient" in slips else mean
+        if "strided" in slips:
+            shards.append(optimizers[rank](weights[rank::ranks], gradient[rank::ranks]))
+            continue
         if "first gradient" in slips:
             gradient = gradients[0]
         optimizer = optimizers[0 if "one optimizer" in slips else rank]
@@ -119,6 +122,8 @@ zero1_step = Exercise(
         "first shard. Give shard `r` to `optimizers[r]`.",
         "whole": "Each optimizer gets the whole vector, so it would need moments for all of it. "
         "Cut the weights and the gradient with `chunk`, and give each rank one piece.",
+        "strided": "Each of your shards takes every N-th number, so joining them puts the weights "
+        "out of order. A shard is one unbroken run: use `chunk`.",
         "dropped": "The weights come back unchanged. An optimizer returns the new shard: keep it.",
         "swapped": "You pass the gradient first. An optimizer takes the weights, then that.",
         "stacked": "The shards are rows of a matrix. Join them end to end, with `torch.cat`.",

@@ -1,3 +1,4 @@
+import json
 import math
 import statistics
 
@@ -74,3 +75,96 @@ def by_the_last_line(lines, steps, tokens_per_step):
 def a_line_for_each_step(lines, steps, tokens_per_step):
     speed = statistics.median(line["tokens_per_s"] for line in lines[1:])
     return (steps - len(lines)) * tokens_per_step / speed
+
+
+@wrong("seconds_left", "upper of the middle two")
+def by_the_middle_index(lines, steps, tokens_per_step):
+    speeds = sorted(line["tokens_per_s"] for line in lines[1:])
+    return (steps - lines[-1]["step"]) * tokens_per_step / speeds[len(speeds) // 2]
+
+
+def _record(folder):
+    file = folder / "record.json"
+    return file, json.loads(file.read_text()) if file.exists() else {}
+
+
+@right("run_chain")
+def with_one_record(stages, folder, run):
+    file, done = _record(folder)
+    if any(stages[name] != command for name, command in done.items()):
+        raise ValueError("The commands have changed.")
+    for name in [name for name in stages if name not in done]:
+        if run(stages[name]):
+            return name
+        done[name] = stages[name]
+        file.write_text(json.dumps(done))
+
+
+@right("run_chain")
+def with_a_file_for_each_stage(stages, folder, run):
+    for name, command in stages.items():
+        try:
+            if (folder / name).read_text() != " ".join(command):
+                raise ValueError(name)
+        except FileNotFoundError:
+            if run(command) != 0:
+                return name
+            (folder / name).write_text(" ".join(command))
+
+
+@wrong("run_chain", "does not outlive the process")
+def with_no_record(stages, folder, run):
+    return next((name for name, command in stages.items() if run(command)), None)
+
+
+@wrong("run_chain", "its command has changed", "old files")
+def with_empty_markers(stages, folder, run):
+    for name, command in stages.items():
+        if not (folder / name).exists():
+            if run(command):
+                return name
+            (folder / name).touch()
+
+
+@wrong("run_chain", "a power cut")
+def saving_on_the_way_out(stages, folder, run):
+    file, done = _record(folder)
+    try:
+        for name, command in stages.items():
+            if done.get(name, command) != command:
+                raise ValueError(name)
+            if name not in done and run(command):
+                return name
+            done[name] = command
+    finally:
+        file.write_text(json.dumps(done))
+
+
+@wrong("run_chain", "negative status")
+def failing_above_zero(stages, folder, run):
+    return with_one_record(stages, folder, lambda command: run(command) > 0)
+
+
+@wrong("run_chain", "overwrite days of training")
+def like_make(stages, folder, run):
+    file, done = _record(folder)
+    for name, command in stages.items():
+        if done.get(name) != command:
+            if run(command):
+                return name
+            done[name] = command
+            file.write_text(json.dumps(done))
+
+
+@wrong("run_chain", "the list `stages[name]`")
+def running_the_name(stages, folder, run):
+    return next((name for name in stages if run(name)), None)
+
+
+@wrong("run_chain", "can never be mended")
+def with_every_command_fixed(stages, folder, run):
+    plan = folder / "plan.txt"
+    if plan.exists() and plan.read_text() != str(stages):
+        raise ValueError("The plan has changed.")
+    plan.write_text(str(stages))
+    return with_one_record(stages, folder, run)

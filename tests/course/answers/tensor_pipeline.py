@@ -107,3 +107,66 @@ def utilisation(stages, micro_batches):
 @wrong("bubble", "waits only for the others")
 def no_minus_one(stages, micro_batches):
     return stages / (stages + micro_batches)
+
+
+@right("split_mlp")
+def from_the_two_layers(x, gate, up, down, rank, N, all_reduce):
+    piece = F.silu(by_slicing(x, gate, rank, N)) * by_slicing(x, up, rank, N)
+    return by_the_width_of_the_piece(piece, down, rank, N, all_reduce)
+
+
+@right("split_mlp")
+def from_the_shares(x, gate, up, down, rank, N, all_reduce):
+    a, b = x @ gate.chunk(N)[rank].T, x @ up.chunk(N)[rank].T
+    return all_reduce((a * a.sigmoid() * b) @ down.T.chunk(N)[rank])
+
+
+@wrong("split_mlp", "all-reduced twice")
+def reduced_again(x, gate, up, down, rank, N, all_reduce):
+    return all_reduce(from_the_two_layers(x, gate, up, down, rank, N, all_reduce))
+
+
+@wrong("split_mlp", "on that of `up`")
+def gating_the_other(x, gate, up, down, rank, N, all_reduce):
+    return from_the_two_layers(x, up, gate, down, rank, N, all_reduce)
+
+
+@wrong("split_mlp", "whole MLP by itself")
+def not_cut(x, gate, up, down, rank, N, all_reduce):
+    return (F.silu(x @ gate.T) * (x @ up.T)) @ down.T
+
+
+@right("job_order")
+def with_two_counters(micro_batches, ahead):
+    jobs, started, done = [], 0, 0
+    while done < micro_batches:
+        if started < micro_batches and started - done < ahead:
+            jobs.append(("forward", started))
+            started += 1
+        else:
+            jobs.append(("backward", done))
+            done += 1
+    return jobs
+
+
+@right("job_order")
+def by_sorting(micro_batches, ahead):
+    jobs = [(way, i) for way in ("backward", "forward") for i in range(micro_batches)]
+    return sorted(jobs, key=lambda job: job[1] + ahead * (job[0] == "backward"))
+
+
+@wrong("job_order", "some that do not exist")
+def always_filling(micro_batches, ahead):
+    return [("forward", i) for i in range(ahead)] + by_sorting(micro_batches, ahead)[
+        min(ahead, micro_batches) :
+    ]
+
+
+@wrong("job_order", "one micro-batch more")
+def forward_then_backward(micro_batches, ahead):
+    return by_sorting(micro_batches, ahead + 1)
+
+
+@wrong("job_order", "need their backward passes")
+def never_drained(micro_batches, ahead):
+    return by_sorting(micro_batches, ahead)[: -min(ahead, micro_batches)]

@@ -101,3 +101,15 @@ def trusts_the_limit(batch_size, processes, most):
 def by_gcd(batch_size, processes, most):
     rows = math.gcd(batch_size // processes, most)
     return rows, batch_size // processes // rows
+
+
+@wrong("split", "Divide with `//`")
+def with_true_division(batch_size, processes, most):
+    rows, _ = counting_down(batch_size, processes, most)
+    return rows, batch_size / processes / rows
+
+
+@wrong("collate", "the id 0 loses its label")
+def with_and_or(examples, pad_id):
+    labels = [[(m and t) or -100 for t, m in zip(*pair, strict=True)] for pair in examples]
+    return _pad([ids for ids, _ in examples], pad_id), _pad(labels, -100)

@@ -85,3 +85,9 @@ def as_if_in_place(weights, gradients, optimizers):
     for step, w, g in zip(optimizers, shards, mean, strict=True):
         step(w, g)
     return torch.cat(shards)
+
+
+@wrong("zero1_step", "every N-th number")
+def dealt_like_rows(weights, gradients, optimizers):
+    n, mean = len(optimizers), torch.stack(gradients).mean(0)
+    return torch.cat([step(weights[r::n], mean[r::n]) for r, step in enumerate(optimizers)])
