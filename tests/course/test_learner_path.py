@@ -1,11 +1,7 @@
 """SmolLM2, run by a Llama that is made of the lessons' printed solutions and nothing else."""
 
-import ast
 import sys
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,41 +9,14 @@ from safetensors.torch import load_file
 from torch.nn import functional as F
 
 import companion
-from companion.course.book import lesson
+from companion import course
+from companion.course.mine.keeping import PARTS, owners
 from companion.course.real import PASSAGE, SMOL
 from companion.model.folder import load_config
 from companion.tokenizer import load_tokenizer
+from tests.course.reader import go_through_part_2, printed_solutions
 
 pytestmark = pytest.mark.hub
-
-LESSONS = Path(__file__).parents[2] / "notebooks" / "2-build"
-DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef)
-
-
-def solved(name, **earlier):
-    """A lesson's names, for a reader who typed in every solution.
-
-    `earlier` replaces what the lesson takes ready-made from the lessons before it.
-    """
-    names = {"__name__": name}
-    for cell in lesson.code_cells(lesson.read(LESSONS / f"{name}.ipynb")):
-        nodes = ast.parse(cell.source).body
-        if lesson.tagged(cell, "check"):
-            keep = partial(keep_solution, names, nodes[0].targets[0].id)
-            names["course"] = SimpleNamespace(check_solution=keep)
-        elif lesson.tagged(cell, "solution") or lesson.tagged(cell, "given"):
-            exec(compile(cell.source, f"<{name}>", "exec"), names)
-        else:
-            for node in (node for node in nodes if isinstance(node, DEFINITIONS)):
-                with suppress(NameError):  # a default or a base class from a skipped line
-                    exec(compile(ast.Module([node], []), f"<{name}>", "exec"), names)
-    assert earlier.keys() <= names.keys(), f"{name} no longer has one of {list(earlier)}."
-    names.update(earlier)
-    return names
-
-
-def keep_solution(names, variable, exercise, solution):
-    names[variable] = names[exercise] = solution
 
 
 @pytest.fixture(scope="module")
@@ -61,28 +30,24 @@ def smol_tokenizer(folder):
 
 
 @pytest.fixture(scope="module")
-def names():
-    rope = solved("rope")
-    gqa = solved("gqa", causal_attention=solved("attention")["attention.attend"])
-    return solved(
-        "model",
-        RMSNorm=solved("rmsnorm")["rmsnorm.layer"],
-        SwiGLU=solved("swiglu")["swiglu.layer"],
-        rope_angles=rope["rope.angles"],
-        apply_rope=rope["rope.rotate"],
-        attend=gqa["gqa.attend"],
-    )
+def mine(tmp_path_factory):
+    """The file of a reader who typed in every solution."""
+    work = tmp_path_factory.mktemp("work")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COMPANION_WORK", str(work))
+        go_through_part_2(printed_solutions(), patch)
+        assert set(owners(work).values()) == {"yours"}
+        return course.my_llama()
 
 
 @pytest.fixture(scope="module")
-def model(names, folder):
+def model(mine, folder):
     with torch.device("meta"):
-        model = names["model.llama"](load_config(folder))
+        model = mine.Model(load_config(folder))
     stored = load_file(folder / "model.safetensors")
     weights = {name.removeprefix("model."): weight.float() for name, weight in stored.items()}
-    table = weights["lm_head.weight"] = weights["embed_tokens.weight"]
+    weights["lm_head.weight"] = weights["embed_tokens.weight"]
     model.load_state_dict(weights, assign=True)
-    model.embed_tokens.forward = partial(solved("embeddings")["embeddings.lookup"], table)
     return model.requires_grad_(False)
 
 
@@ -99,18 +64,18 @@ def write(model, tokenizer):
     return tokenizer.decode(ids[-12:])
 
 
-def test_every_lesson_computes_and_the_package_does_not(model):
-    files, before = set(), sys.getprofile()
-    sys.setprofile(lambda frame, event, arg: files.add(frame.f_code.co_filename))
+def test_every_part_computes_and_the_package_does_not(model):
+    ran, before = set(), sys.getprofile()
+    sys.setprofile(lambda frame, event, arg: ran.add(frame.f_code))
     try:
         model(torch.tensor([[1, 2, 3]]))
     finally:
         sys.setprofile(before)
 
-    parts = ["embeddings", "rmsnorm", "rope", "attention", "gqa", "swiglu", "model"]
-    assert {f"<{part}>" for part in parts} <= files
+    theirs = {code.co_qualname for code in ran if code.co_filename.endswith("my_llama.py")}
+    assert set(PARTS.values()) <= {name.removesuffix(".forward") for name in theirs}
     package = Path(companion.__file__).parent
-    assert not [file for file in files if Path(file).is_relative_to(package)]
+    assert not [code for code in ran if Path(code.co_filename).is_relative_to(package)]
 
 
 def test_the_logits_are_those_of_transformers(model, folder, smol_tokenizer):
@@ -123,14 +88,14 @@ def test_the_logits_are_those_of_transformers(model, folder, smol_tokenizer):
 
 
 def test_pairing_the_wrong_dimensions_ruins_the_loss_and_the_text(
-    model, names, smol_tokenizer, monkeypatch
+    model, mine, smol_tokenizer, monkeypatch
 ):
     def turn_neighbours(x, cos, sin):
         a, b = x[..., 0::2], x[..., 1::2]
         return torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2)
 
     right_loss, right_text = loss(model, smol_tokenizer), write(model, smol_tokenizer)
-    monkeypatch.setitem(names, "apply_rope", turn_neighbours)
+    monkeypatch.setattr(mine.module, "apply_rope", turn_neighbours)
     wrong_loss, wrong_text = loss(model, smol_tokenizer), write(model, smol_tokenizer)
 
     assert right_loss < 1.4 and wrong_loss > right_loss + 1

@@ -146,6 +146,36 @@ def test_two_helpers_of_one_name_stay_apart(cell, file):
     assert_close(mine.silu(x), x * x.sigmoid(), 1e-6)
 
 
+def test_two_imports_of_one_name_stay_apart(cell, file):
+    scores = "lambda q, k: q @ k.mT / sqrt(q.shape[-1])"
+    cell(f'from math import sqrt\nmine = {scores}\ncourse.check("attention.scores", mine)')
+    by_roots = SILU.replace("th.sigmoid(x)", "sqrt(th.sigmoid(x)) ** 2")
+    assert "Kept as" in cell(f"from torch import sqrt\n{by_roots}")
+    mine, x = course.my_llama(), torch.randn(1, 2, 3, 4)
+    assert_close(mine.attention_scores(x, x), x @ x.mT / 2, 1e-6)
+    assert_close(mine.silu(x), x * x.sigmoid(), 1e-6)
+
+
+def test_a_variable_may_have_the_name_of_the_part_that_made_it(cell):
+    card = cell("""
+my_scores = lambda q, k: q @ k.mT / q.shape[-1] ** 0.5
+course.check("attention.scores", my_scores)
+
+def my_attend(q, k, v):
+    attention_scores = my_scores(q, k)
+    return (attention_scores + th.full_like(attention_scores, -th.inf).triu(1)).softmax(-1) @ v
+
+course.check("attention.attend", my_attend)
+""")
+    assert "Kept as `causal_attention`" in card
+
+
+def test_a_layer_that_uses_the_courses_version_of_a_smaller_part_is_the_readers(cell):
+    own = "(x.float() / (mean_square(x.float()) + self.eps).sqrt()).to(x.dtype)"
+    skipped = 'normalize = course.check("rmsnorm.normalize", None)\n'
+    assert "Kept as `RMSNorm`" in cell(skipped + NORM.replace(own, "normalize(x, self.eps)"))
+
+
 @pytest.mark.parametrize(
     "source",
     [

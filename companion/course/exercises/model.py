@@ -1,4 +1,4 @@
-"""The block and the whole model: wire a block, stack the blocks, and count the parameters."""
+"""The block and the whole model: the attention layer, a block, the stack, and its parameters."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,9 +9,15 @@ from torch import Tensor, nn
 
 from companion.course.axes import Axes
 from companion.course.exercise import Case, Exercise, Slips
+from companion.course.exercises._model_attention import (
+    ATTENTION_ERRORS,
+    ATTENTION_MISTAKES,
+    flawed_attention,
+)
 from companion.course.exercises._model_wiring import WIRING_MISTAKES, flawed_wiring
+from companion.course.properties import causal
 from companion.model.config import LlamaConfig
-from companion.model.llama import Block, RMSNorm, rope_angles
+from companion.model.llama import Attention, Block, RMSNorm, rope_angles
 
 SWAPPED_TURN = "You pass `sin` where `cos` belongs. The order is `x, cos, sin`."
 NEEDS_ANGLES = {
@@ -27,10 +33,36 @@ def _config(axes: Axes, **others: Any) -> LlamaConfig:
         n_layers=axes.get("L", 1),
         n_heads=axes["H"],
         n_kv_heads=axes["G"],
-        hidden_dim=axes["F"],
+        hidden_dim=axes.get("F", 0),
         **others,
     )
 
+
+# The attention layer
+
+
+def _attention_cases() -> Iterator[Case]:
+    def case(about: str, axes: Axes, diagnosis: str = "") -> Case:
+        angles = rope_angles(torch.arange(axes["T"]), axes["d"], theta=50.0)
+        args = {"x": axes.randn("B T D"), "cos": angles.cos(), "sin": angles.sin()}
+        return Case(about, args, axes, init=(_config(axes),), diagnosis=diagnosis)
+
+    yield case("two query heads to a group", Axes(B=3, T=5, D=32, H=4, G=2, d=8))
+    yield case("one key/value head", Axes(B=2, T=7, D=18, H=3, G=1, d=6))
+    yield case("no sharing", Axes(B=5, T=6, D=8, H=2, G=2, d=4))
+    lost_axis = "Your layer fails when B and T are 1. Does a `squeeze` remove one of those axes?"
+    yield case("a single token", Axes(B=1, T=1, D=24, H=6, G=2, d=4), lost_axis)
+
+
+attention = Exercise(
+    title="the attention layer",
+    reference=Attention,
+    cases=_attention_cases,
+    flawed=flawed_attention,
+    mistakes=ATTENTION_MISTAKES,
+    errors=ATTENTION_ERRORS,
+    properties=[causal()],
+)
 
 # The block
 
@@ -191,10 +223,14 @@ llama = Exercise(
     | {
         r"\[ModuleList\] is missing|_forward_unimplemented": "A `ModuleList` only holds the "
         "blocks, and cannot be called. Loop over it.",
-        r"'int' object has no attribute 'device'": "`rope_angles` wants the positions "
-        "themselves, `torch.arange(T)`, and not their count.",
-        r"'(range|list|torch.Size)' object has no attribute 'device'": "`rope_angles` wants the "
-        "positions as a tensor. Make them with `torch.arange(T)`.",
+        # The `rope_angles` that fails may be the course's or the reader's.
+        r"'int' object (has no attribute 'device'|(has no|is not).*\n.*positions)": "`rope_angles` "
+        "wants the positions themselves, `torch.arange(T)`, and not their count.",
+        r"'(range|list|torch.Size)' object has no attribute ('device'|.*\n.*positions)|"
+        r"(range|list) indices must be.*\n.*positions": "`rope_angles` wants the positions as a "
+        "tensor. Make them with `torch.arange(T)`.",
+        r"missing \d required positional arguments?: .*'theta'": "`rope_angles` takes three "
+        "arguments: the positions, `self.config.head_dim` and `self.config.rope_theta`.",
         r"values to unpack.*\n.*=\s*rope_angles\(": "`rope_angles` returns one tensor of angles, "
         "not a pair. Take its `.cos()` and `.sin()` yourself.",
         r"Scalar.*\n.*math\.(cos|sin)|scalars.*\n.*math\.(cos|sin)": "`math` works on one number "

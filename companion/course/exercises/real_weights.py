@@ -193,7 +193,8 @@ PART_MISTAKES = {
     "rope before split": "You apply RoPE to the whole vector. Cut it into heads first.",
     "not joined": "The heads are never joined. `o_proj` needs (B, T, D): transpose back to "
     "(B, T, H, d), and then reshape.",
-    "not causal": "Your attention can read the future. Use `attend`, which is causal.",
+    "not causal": "Your attention can read the future. Call the attention function that the "
+    "lesson gives you, which is causal.",
     "silu on both": "You apply SiLU to both `gate_proj` and `up_proj`. Only the gate gets it.",
     "wrong axes back": "You swap the last two axes before you join the heads. It is H and T that "
     "must change places: `transpose(1, 2)`.",

@@ -150,8 +150,9 @@ SIXTEEN_BITS = (
 
 
 def normalized(x: Float[Tensor, "B T D"], eps: float) -> Float[Tensor, "B T D"]:
-    """The package's layer, with its gain left at 1."""
-    return RMSNorm(x.shape[-1], eps).requires_grad_(False).to(x.device, x.dtype)(x)
+    """It must not call our layer: a reader's layer that used it would not count as theirs."""
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.pow(2).mean(dim=-1, keepdim=True) + eps)).to(x.dtype)
 
 
 def _inputs() -> Iterator[tuple[str, Tensor, float, Axes]]:

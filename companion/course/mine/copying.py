@@ -6,8 +6,8 @@ import inspect
 import linecache
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 from companion.course.source import is_learners, is_ours
@@ -21,12 +21,12 @@ def copy_source(
     answer: Any,
     name: str,
     known_as: Callable[[str, Any], str | None] = lambda name, value: None,
-    taken: Collection[str] = (),
+    taken: Mapping[str, Any] = MappingProxyType({}),
 ) -> str:
     """Python that defines `answer` as `name`, after its imports, constants and helpers.
 
     `known_as(name, value)` gives the name under which the destination already has a value, if it
-    does. A helper whose name is `taken` there gets a longer one.
+    does. A helper gets a longer name if its own is `taken` there by another value.
     """
     imports: list[str] = []
     definitions: list[str] = []
@@ -38,6 +38,9 @@ def copy_source(
         for used in _globals_used(source):
             if used != own_name and used in variables:
                 renamed[used] = bring(used, variables[used])
+        # A variable must not hide the function whose new name it has.
+        hiding = {new for old, new in renamed.items() if old not in (new, own_name)}
+        renamed |= {local: f"{local}_" for local in hiding & _locals_in(_compiled(source))}
         words = re.compile(r"(?<![\w.])\w+")
         definitions.append(words.sub(lambda word: renamed.get(word[0], word[0]), source))
 
@@ -45,7 +48,7 @@ def copy_source(
         if (used, id(value)) in names:
             return names[used, id(value)]
         there = known_as(used, value)
-        is_taken = used in taken or used == name or used in names.values()
+        is_taken = taken.get(used, value) is not value or used == name or used in names.values()
         new_name = there or (f"{used}_for_{name}" if is_taken else used)
         names[used, id(value)] = new_name
         if there:
@@ -105,7 +108,16 @@ def _globals_used(source: str) -> Iterator[str]:
             if isinstance(step.argval, CodeType):
                 yield from walk(step.argval)
 
-    return iter(dict.fromkeys(walk(compile(source, "<answer>", "exec"))))
+    return iter(dict.fromkeys(walk(_compiled(source))))
+
+
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<answer>", "exec")
+
+
+def _locals_in(code: CodeType) -> set[str]:
+    inner = (_locals_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return {*code.co_varnames, *code.co_cellvars}.union(*inner)
 
 
 def _literal(value: Any) -> str:

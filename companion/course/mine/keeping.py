@@ -126,8 +126,11 @@ def _as_a_part(answer: Any, part: str, rest_of_the_file: str, file: Path) -> str
             return name
         return name if opening.get(name) is value else None
 
-    taken = set(opening)
+    # Two parts may import the same thing, but `math.sqrt` must not displace another's `torch.sqrt`.
+    taken = dict(opening)
     for statement in ast.parse(rest_of_the_file).body:
-        taken.add(getattr(statement, "name", ""))
-        taken.update(getattr(target, "id", "") for target in getattr(statement, "targets", []))
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            exec(ast.unparse(statement), taken)
+        taken[getattr(statement, "name", "")] = None
+        taken |= {getattr(target, "id", ""): None for target in getattr(statement, "targets", [])}
     return copy_source(answer, part, known_as, taken)

@@ -2,10 +2,139 @@ import math
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 
+from companion.course.mine import my_llama
 from companion.model import Llama
-from companion.model.llama import Attention, Block, RMSNorm, SwiGLU, rope_angles
+from companion.model.llama import Attention, Block, RMSNorm, SwiGLU, apply_rope, rope_angles
 from tests.course.marks import right, wrong
+
+
+class Heads(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.H, self.G, self.d = config.n_heads, config.n_kv_heads, config.dim // config.n_heads
+        self.q_proj = nn.Linear(config.dim, config.dim, bias=False)
+        self.k_proj = nn.Linear(config.dim, self.G * self.d, bias=False)
+        self.v_proj = nn.Linear(config.dim, self.G * self.d, bias=False)
+        self.o_proj = nn.Linear(config.dim, config.dim, bias=False)
+
+    def split(self, x, count):
+        return x.reshape(len(x), x.shape[1], count, self.d).permute(0, 2, 1, 3)
+
+    def turn(self, q, k, v, cos, sin):
+        return apply_rope(q, cos, sin), apply_rope(k, cos, sin), v
+
+    def attend(self, q, k, v):
+        return my_llama.grouped_attention(q, k, v)
+
+    def join(self, heads):
+        return torch.cat(heads.unbind(1), dim=-1)
+
+    def forward(self, x, cos, sin):
+        q = self.split(self.q_proj(x), self.H)
+        k, v = self.split(self.k_proj(x), self.G), self.split(self.v_proj(x), self.G)
+        return self.o_proj(self.join(self.attend(*self.turn(q, k, v, cos, sin))))
+
+
+@right("attention")
+class HeadsStepByStep(Heads):
+    pass
+
+
+@right("attention")
+class HeadsByPyTorch(Heads):
+    def attend(self, q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+@wrong("attention", "keep what it returns")
+class HeadsThatDropTheTurn(Heads):
+    def turn(self, q, k, v, cos, sin):
+        apply_rope(q, cos, sin)
+        return q, k, v
+
+
+@wrong("attention", "turn the values too")
+class HeadsAllTurned(Heads):
+    def turn(self, q, k, v, cos, sin):
+        return [apply_rope(x, cos, sin) for x in (q, k, v)]
+
+
+@wrong("attention", "once for `q` and once for `k`")
+class HeadsTurnedTogether(Heads):
+    def turn(self, q, k, v, cos, sin):
+        return *apply_rope(q, k, cos, sin), v
+
+
+@wrong("attention", "reshape straight to", "reshape alone")
+class HeadsByViewAlone(Heads):
+    def split(self, x, count):
+        return x.view(len(x), count, -1, self.d)
+
+    def join(self, heads):
+        return heads.reshape(len(heads), -1, self.H * self.d)
+
+
+@wrong("attention", "make only G")
+class HeadsAllAlike(Heads):
+    def split(self, x, count):
+        return super().split(x, self.H)
+
+
+@wrong("attention", "make only G")
+class HeadsTooNarrow(Heads):
+    def split(self, x, count):
+        return x.view(*x.shape[:2], self.H, -1).transpose(1, 2)
+
+
+@wrong("attention", "Transpose to (B, H, T, d) first")
+class HeadsNeverTransposed(Heads):
+    def split(self, x, count):
+        return x.unflatten(-1, (count, -1))
+
+
+@wrong("attention", "RoPE to whole vectors")
+class HeadsTurnedEarly(Heads):
+    def forward(self, x, cos, sin):
+        return apply_rope(self.q_proj(x), cos, sin)
+
+
+@wrong("attention", "read the future")
+class HeadsWithoutAMask(Heads):
+    def attend(self, q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+
+@wrong("attention", "Call `grouped_attention`")
+class HeadsNotShared(Heads):
+    def attend(self, q, k, v):
+        return my_llama.causal_attention(q, k, v)
+
+
+@wrong("attention", "√d twice")
+class HeadsScaledAgain(Heads):
+    def attend(self, q, k, v):
+        return super().attend(q / math.sqrt(self.d), k, v)
+
+
+@wrong("attention", "never joined")
+class HeadsLeftApart(Heads):
+    def join(self, heads):
+        return heads
+
+
+@wrong("attention", "never stored")
+class HeadsWithoutTheirConfig(Heads):
+    def split(self, x, count):
+        return x.unflatten(-1, (count, self.config.head_dim)).transpose(1, 2)
+
+
+@wrong("attention", "`k_proj.weight` has shape")
+class HeadsWithWideKeys(Heads):
+    def __init__(self, config):
+        super().__init__(config)
+        self.k_proj = nn.Linear(config.dim, config.dim, bias=False)
 
 
 class Parts(nn.Module):
@@ -213,6 +342,19 @@ class LlamaThatGivesALength(Stack):
 class LlamaThatGivesARange(Stack):
     def angles(self, tokens):
         return rope_angles(range(tokens.shape[1]), self.config.head_dim, self.config.rope_theta)
+
+
+@wrong("llama", "takes three arguments")
+class LlamaWithoutTheta(Stack):
+    def angles(self, tokens):
+        return my_llama.rope_angles(torch.arange(tokens.shape[1]), self.config.head_dim)
+
+
+@wrong("llama", "not their count")
+class LlamaThatGivesALengthToItsOwnAngles(Stack):
+    def angles(self, tokens):
+        positions = tokens.shape[1]
+        return positions[:, None] * torch.ones(self.config.head_dim // 2)
 
 
 @wrong("llama", "T − 1 positions")
