@@ -138,8 +138,12 @@ def _attend_cases() -> Iterator[Case]:
     yield Case("a single token", random(single), single)
     zeros = random(usual) | {"q": torch.zeros(2, 3, 5, 12)}
     yield Case("queries that are all zero", zeros, usual, diagnosis=ZERO_SCORES)
-    large = random(usual) | {"q": 200 * usual.randn("B H T d")}
-    yield Case("very large queries", large, usual, diagnosis=LARGE_SCORES, tolerance=2e-3)
+    # A head's scores are all near 460 or all near −460. Scores that were as far apart would
+    # saturate the softmax, and leave a gradient that is mostly rounding.
+    large = random(usual)
+    large["q"][..., 0] = 40
+    large["k"][..., 0] = torch.tensor([[40.0], [-40.0], [40.0]])
+    yield Case("very large scores", large, usual, diagnosis=LARGE_SCORES, tolerance=2e-3)
 
 
 attend = Exercise(

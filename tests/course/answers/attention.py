@@ -156,6 +156,13 @@ def share(s):
 
 
 @right("attend")
+def attend_by_logsumexp(q, k, v):
+    scores = q @ k.mT / q.shape[-1] ** 0.5
+    scores = scores + torch.full_like(scores, -torch.inf).triu(1)
+    return (scores - scores.logsumexp(-1, keepdim=True)).exp() @ v
+
+
+@right("attend")
 def attend_fused(q, k, v):
     return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
@@ -167,6 +174,18 @@ def attend_token_by_token(q, k, v):
         w = (dots(q[:, :, t : t + 1], k[:, :, : t + 1]) / q.shape[3] ** 0.5).softmax(-1)
         rows.append(w @ v[:, :, : t + 1])
     return torch.cat(rows, dim=2)
+
+
+@wrong("attend", "fails on large ones")
+def attend_by_plain_exp(q, k, v):
+    shares = (q @ k.mT / q.shape[-1] ** 0.5).exp().tril()
+    return shares / shares.sum(-1, keepdim=True) @ v
+
+
+@wrong("attend", "fails on large ones")
+def attend_with_a_weak_mask(q, k, v):
+    scores = q @ k.mT / q.shape[-1] ** 0.5
+    return scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -100).softmax(-1) @ v
 
 
 @wrong("attend", "read the future")
