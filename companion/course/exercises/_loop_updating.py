@@ -99,6 +99,24 @@ CLIP = {
     "upside down": "Your factor makes a long gradient longer. It should be `limit / norm`.",
 }
 
+TRAIN = {
+    "never cleared": "You never clear the gradients, and `backward` adds to them, so each step "
+    "also repeats the ones before. Call `model.zero_grad()` once in each step.",
+    "from 0": "You ask for the batches of step 0. Steps count from 1: `range(1, steps + 1)`.",
+    "averages lost": "`m` and `v` are zero again at every step. Make them once, before the loop, "
+    "and store the new ones that `adamw` returns.",
+    "not written": "The model's weights never change. `adamw` returns a new tensor: put it in "
+    "`weight.data`.",
+    "not clipped": "The update uses the gradient unclipped. Give `adamw` the tensors that `clip` "
+    "returns.",
+    "all decay": "Every weight decays. Give a decay of 0 to those with only one axis.",
+    "no decay": "No weight decays. Give the matrices a decay of 0.1.",
+    "one short": "You stop one step early. The last step is number `steps`.",
+    "each alone": "You clip each tensor alone. Call `clip` once, on the list of all the gradients.",
+    "adam from 0": "You give `adamw` a step of 0, so its correction divides by zero. Count from 1.",
+    "one list": "`m` and `v` are two names for one list, so each overwrites the other. Make two.",
+}
+
 STEP = {
     "never cleared": "You never clear the gradients, and `backward` adds to them, so each step "
     "also repeats the ones before. Call `optimizer.zero_grad()`.",

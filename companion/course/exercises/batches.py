@@ -1,14 +1,25 @@
 """The exercises of "From files to batches"."""
 
-from collections.abc import Iterator
+import random
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from companion.course.exercise import Case, Exercise, Slips
+from companion.course.exercises._loop_observed import Observed
 
 
 def _batches_of_lengths() -> Iterator[Case]:
     yield Case("three short documents", {"lengths": [3, 7, 2], "seq_len": 10})
     yield Case("documents of which two are too long", {"lengths": [4, 19, 1, 9, 6], "seq_len": 8})
+    yield Case("four documents, of which one just fits", {"lengths": [5, 1, 7, 2], "seq_len": 5})
+    yield Case(
+        "an empty document",
+        {"lengths": [0, 3], "seq_len": 4},
+        diagnosis="An empty document gets a row too, and all of that row is padding.",
+    )
 
 
 def _flawed_padding(slips: Slips, lengths: list[int], seq_len: int) -> float:
@@ -49,6 +60,26 @@ padding = Exercise(
 def _documents() -> Iterator[Case]:
     yield Case("three documents", {"documents": [[41, 7, 93], [18], [65, 20]], "end": 2})
     yield Case("one document", {"documents": [[12, 9]], "end": 5})
+    yield Case(
+        "a token whose id is 0",
+        {"documents": [[0, 7], [18, 0]], "end": 2},
+        diagnosis="0 is a token like any other. Keep it in the stream.",
+    )
+    yield Case(
+        "an end token whose id is 0",
+        {"documents": [[5, 6], [7]], "end": 0},
+        diagnosis="`end` may be 0, which `if` and `or` take for False. Add it whatever its id.",
+    )
+    yield Case(
+        "an empty document",
+        {"documents": [[8], [], [3]], "end": 2},
+        diagnosis="An empty document gets its end token too.",
+    )
+    yield Case(
+        "no documents",
+        {"documents": [], "end": 2},
+        diagnosis="With no documents, the stream is an empty list.",
+    )
 
 
 def _flawed_join(slips: Slips, documents: list[list[int]], end: int) -> list[Any]:
@@ -90,7 +121,7 @@ join = Exercise(
 
 
 def _streams() -> Iterator[Case]:
-    stream = [41, 7, 93, 18, 65, 20, 5, 80, 33, 12, 9, 54, 76, 28, 61, 3, 47]
+    stream = [41, 7, 93, 18, 65, 20, 5, 80, 33, 0, 9, 54, 76, 28, 61, 3, 47]
     yield Case("row 2, of 4 tokens", {"stream": stream, "index": 2, "seq_len": 4})
     yield Case("the first row", {"stream": stream, "index": 0, "seq_len": 5})
     yield Case("the last row", {"stream": stream, "index": 7, "seq_len": 2})
@@ -132,4 +163,95 @@ window = Exercise(
         "next row": "Your targets are a whole row later. They should be one token later.",
         "from 1": "You count the rows from 1. Row 0 starts at the start of the stream.",
     },
+)
+
+
+Shuffle = Callable[[int], list[int]]
+
+
+def _epochs() -> Iterator[Case]:
+    for about, length, seq_len, batch_size in [
+        ("six rows, which make three batches", 20, 3, 2),
+        ("seven rows, of which one is left over", 15, 2, 3),
+        ("a stream whose last row would lack its last target", 12, 3, 2),
+        ("a stream that is too short for one batch", 6, 4, 2),
+        ("an empty stream", 0, 4, 2),
+    ]:
+        yield Case(
+            about, {"stream": [*range(length)], "seq_len": seq_len, "batch_size": batch_size}
+        )
+
+
+def _flawed_epoch(
+    slips: Slips, stream: list[int], seq_len: int, batch_size: int, shuffled: Shuffle
+) -> list[Any]:
+    n_rows = (len(stream) - ("no last target" not in slips)) // seq_len
+    if "rows apart" in slips:
+        n_rows = len(stream) // (seq_len + 1)
+    if "shuffles tokens" in slips:
+        n_rows = len(stream)
+    order = list(range(n_rows)) if "unshuffled" in slips else shuffled(n_rows)
+    stop = n_rows if "short batch" in slips else n_rows - batch_size + ("last lost" not in slips)
+    batches = []
+    for first in range(0, stop, 1 if "overlap" in slips else batch_size):
+        if "reshuffled" in slips and first:
+            order = shuffled(n_rows)
+        chosen = order[first : first + batch_size]
+        rows = [window.reference(stream, i, seq_len) for i in chosen]
+        pair = torch.tensor(rows, dtype=torch.float if "floats" in slips else None).unbind(dim=1)
+        batches.append([side.tolist() for side in pair] if "lists" in slips else pair)
+    return batches[:1] if "first only" in slips else batches
+
+
+def _batches_made(
+    answer: Callable[..., Any], stream: list[int], seq_len: int, batch_size: int
+) -> Any:
+    dice, asked, n_rows = random.Random(0), [], max(0, len(stream) - 1) // seq_len
+
+    def shuffled(n: int) -> list[int]:
+        asked.append(max(0, n))
+        return dice.sample(range(n), max(0, n))
+
+    try:
+        batches = answer(stream, seq_len, batch_size, shuffled)
+        batches = None if batches is None else list(batches)
+    except (ValueError, IndexError, RuntimeError):  # a wrong count is the better thing to report
+        if not asked or asked[0] == n_rows:
+            raise
+    if asked and asked[0] != n_rows:
+        return Observed(f"made from shuffled({asked[0]}), though there are {n_rows} rows", asked[0])
+    if batches is None:
+        return None
+    if not all(isinstance(side, Tensor) for batch in batches for side in batch):
+        return Observed("batches that do not hold tensors", "lists")
+    if any(side.dtype != torch.long for batch in batches for side in batch):
+        return Observed("tensors whose dtype is not torch.long", "floats")
+    return [[side.tolist() for side in batch] for batch in batches]
+
+
+epoch = Exercise(
+    title="the batches of an epoch",
+    reference=lambda *args: _flawed_epoch(Slips(), *args),
+    cases=_epochs,
+    flawed=_flawed_epoch,
+    mistakes={
+        "no last target": "You count `len(stream) // seq_len` rows, and the last of them may lack "
+        "its last target. The first token is never a target, so take 1 from the length first.",
+        "short batch": "Your last batch has fewer than `batch_size` rows. Leave those rows out.",
+        "unshuffled": "Your rows are in the stream's order. Take their numbers from `shuffled`.",
+        "lists": "A batch should be a pair of tensors, `(inputs, targets)`. `torch.tensor` makes "
+        "one from a list of rows.",
+        "floats": "Your ids are not 64-bit integers, which the loss needs. `torch.tensor`, with a "
+        "small t and no `dtype`, gives those.",
+        "reshuffled": "You shuffle again for each batch, so some rows come twice and others never. "
+        "Call `shuffled` once.",
+        "last lost": "You leave out the last batch even when it is full.",
+        "overlap": "Your batches move on by one row, so they overlap. Move on by `batch_size`.",
+        "rows apart": "You count `seq_len + 1` tokens for each row. Neighbouring rows share a "
+        "token, so there are `(len(stream) - 1) // seq_len` of them.",
+        "shuffles tokens": "You give `shuffled` the number of tokens. Give it the number of rows.",
+        "first only": "Only the first batch is there. Is `return` inside the loop?",
+    },
+    observe=_batches_made,
+    gradients=False,
 )

@@ -1,6 +1,6 @@
 """The exercises of "The loop"."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from companion.course.axes import Axes
 from companion.course.exercise import Case, Exercise, Slips
 from companion.course.exercises import _loop_updating as updating
+from companion.course.exercises._loop_observed import Observed
 from companion.course.properties import unchanged_by
 from companion.data.batches import IGNORE, Batch, collate
 
@@ -32,8 +33,9 @@ def _scored() -> Iterator[Case]:
         "large logits",
         {"logits": 200 * logits, "targets": padded},
         axes,
-        diagnosis="With large logits `exp` overflows, or a chance rounds to 0 before you take its "
-        "logarithm. Use `log_softmax` or `logsumexp`.",
+        diagnosis="Your loss is right until the logits are large. Then `exp` overflows, or, as in "
+        "`softmax(...).log()`, a probability rounds to 0 before you take its logarithm. Use "
+        "`log_softmax` or `logsumexp`.",
     )
     yield Case(
         "nothing but padding",
@@ -67,13 +69,13 @@ summed_loss = Exercise(
     flawed=_flawed_loss,
     mistakes={
         "mean": "You return the mean. Return the sum: the dividing comes later.",
-        "sign": "You left out the minus sign. A log-chance is negative, and a loss is positive.",
+        "sign": "You left out the minus sign. A log-probability is negative, and a loss is not.",
         "padding counts": "Padding adds to your loss. You gave it a valid id to look up, so throw "
         "away what you found there.",
         "token axis": "Your softmax runs over the positions. It should run over the vocabulary.",
-        "no logarithm": "You add up chances. Add up their logarithms.",
+        "no logarithm": "You add up probabilities. Add up their logarithms.",
         "raw logits": "You pick the target's logit, which the model could raise without end. Turn "
-        "the logits into log-chances first.",
+        "the logits into log-probabilities first.",
         "softmax twice": "You apply softmax twice. `cross_entropy` and `log_softmax` take logits.",
         "shifted again": "You shift the targets by one. They are shifted already: `targets[b, t]` "
         "belongs to `logits[b, t]`.",
@@ -82,6 +84,8 @@ summed_loss = Exercise(
     errors={
         r"index -100 is out of bounds|Class values must be non-negative": "`IGNORE` is not an id, "
         "so it cannot be looked up. Select the real targets first, or clamp it and mask after.",
+        r"Index tensor must have the same number of dimensions": "`gather` wants an index with as "
+        "many axes as the tensor. Give the targets a last axis of size 1, with `[..., None]`.",
         r"Expected target size": "`cross_entropy` wants the vocabulary on axis 1. Flatten the "
         "logits to `(B·T, V)` and the targets to `(B·T,)`.",
     },
@@ -95,18 +99,25 @@ def _batch(*lengths: int) -> Batch:
     return collate([(row[:-1], np.append(IGNORE, row[2:])) for row in rows])
 
 
-def _model() -> nn.Module:
-    return nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7))
+def _model(scale: float = 1) -> nn.Module:
+    model = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7))
+    for weight in model.parameters():
+        weight.data *= scale
+    return model
+
+
+def _norm(tensors: Iterable[Tensor | None]) -> float:
+    return sum(float(x.detach().square().sum()) for x in tensors if x is not None) ** 0.5
 
 
 def _split() -> Iterator[Case]:
-    """In tuples, since the check compares a list with its copy, and a `Batch` has no equality."""
-    uneven = (_batch(2), _batch(16, 5), _batch(3, 4))
-    yield Case("micro-batches of 2, 21 and 7 targets", {"model": _model(), "batches": uneven})
-    yield Case("one micro-batch", {"model": _model(), "batches": (_batch(6, 3),)})
+    """For each micro-batch, the number of targets in each of its rows."""
+    yield Case("micro-batches of 2, 21 and 7 targets", {"targets_by_row": [[2], [16, 5], [3, 4]]})
+    yield Case("two micro-batches", {"targets_by_row": [[4, 1], [3]]})
+    yield Case("one micro-batch", {"targets_by_row": [[6, 3]]})
     yield Case(
         "a micro-batch with no targets",
-        {"model": _model(), "batches": (_batch(0), _batch(5))},
+        {"targets_by_row": [[0], [5]]},
         diagnosis="A micro-batch with no targets should add nothing. Never divide by its count.",
     )
 
@@ -134,15 +145,25 @@ def _flawed_accumulate(slips: Slips, model: nn.Module, batches: Batches) -> floa
     return total
 
 
-def _loss_and_gradients(answer: Callable[..., Any], model: nn.Module, batches: Batches) -> Any:
-    loss = answer(model, list(batches))
+def _loss_and_gradients(answer: Callable[..., Any], targets_by_row: list[list[int]]) -> Any:
+    model = _model()
+    loss = answer(model, [_batch(*rows) for rows in targets_by_row])
     if loss is None:
         return None
-    return [loss, *(weight.grad for weight in model.parameters())]
+    if isinstance(loss, list | tuple):
+        return Observed(f"a {type(loss).__name__} in place of one number", None)
+    loss, grads = _number(loss), [weight.grad for weight in model.parameters()]
+    return Observed(
+        f"a loss of {loss:.4f}, and a gradient of norm {_norm(grads):.4f}", [loss, *grads]
+    )
+
+
+def _number(loss: Any) -> float:
+    return float(loss.detach() if isinstance(loss, Tensor) else loss)
 
 
 def _one_at_a_time(answer: Callable[..., Any], case: Case) -> str | None:
-    model, batches = case.args.values()
+    model, batches = _model(), [_batch(*rows) for rows in case.args["targets_by_row"]]
     passes = []
 
     def on_forward(module: nn.Module, inputs: Any, logits: Tensor) -> None:
@@ -150,7 +171,7 @@ def _one_at_a_time(answer: Callable[..., Any], case: Case) -> str | None:
         logits.register_hook(lambda grad: passes.append("backward"))
 
     model.register_forward_hook(on_forward)
-    answer(model, list(batches))
+    answer(model, batches)
     if "forward forward" in " ".join(passes):
         return (
             "Your gradient is right, but you hold several micro-batches' activations at once, so "
@@ -213,16 +234,20 @@ adamw = Exercise(
 
 
 def _gradients() -> Iterator[Case]:
-    def grads(size: float) -> list[Tensor]:
-        return [size * torch.randn(3, 5), size * torch.randn(4) / 9, size * torch.randn(2, 6)]
-
-    yield Case("a long gradient", {"grads": grads(3), "limit": 2.0})
-    yield Case("a short gradient", {"grads": grads(0.02), "limit": 0.5})
+    long = [[[3.0, -1.0, 0.0], [2.0, 5.0, -4.0]], [0.5, -0.25], [[6.0], [-2.0]]]
+    yield Case("a long gradient", {"grads": long, "limit": 2.0})
+    yield Case("two tensors, each within the limit", {"grads": [[3.0], [0.0, -4.0]], "limit": 4.5})
+    yield Case("a short gradient", {"grads": [[[0.1, -0.2]], [0.05]], "limit": 0.5})
     yield Case(
         "a gradient of zero",
-        {"grads": grads(0), "limit": 1.0},
+        {"grads": [[0.0, 0.0], [0.0]], "limit": 1.0},
         diagnosis="You divide by a norm of zero. A gradient within the limit needs no scaling.",
     )
+
+
+def _clipped(answer: Callable[..., Any], grads: list[Any], limit: float) -> Any:
+    """The cases hold plain lists, which a card can print whole."""
+    return answer([torch.tensor(grad) for grad in grads], limit)
 
 
 clip = Exercise(
@@ -231,8 +256,78 @@ clip = Exercise(
     cases=_gradients,
     flawed=updating.flawed_clip,
     mistakes=updating.CLIP,
+    observe=_clipped,
     gradients=False,
-    may_modify_input=True,
+)
+
+
+def _flawed_train(
+    slips: Slips,
+    model: nn.Module,
+    batches_for: Callable[[int], Batches],
+    rate_for: Callable[[int], float],
+    steps: int,
+) -> list[float]:
+    weights, losses = list(model.parameters()), []
+    m, v = ([torch.zeros_like(weight) for weight in weights] for _ in range(2))
+    if "one list" in slips:
+        v = m
+    for step in range("from 0" not in slips, steps + ("one short" not in slips)):
+        losses.append(_flawed_accumulate(Slips(), model, batches_for(step)))
+        grads: list[Any] = [weight.grad for weight in weights]
+        if "each alone" in slips:
+            grads = [updating.flawed_clip(Slips(), [grad], 1.0)[0] for grad in grads]
+        elif "not clipped" not in slips:
+            grads = updating.flawed_clip(Slips(), grads, 1.0)
+        count = step - 1 if "adam from 0" in slips else step
+        for i, weight in enumerate(weights):
+            decays = (weight.ndim == 2 or "all decay" in slips) and "no decay" not in slips
+            state = weight.data, grads[i], m[i], v[i]
+            new = updating.flawed_adamw(Slips(), *state, count, rate_for(step), 0.1 * decays)
+            if "not written" not in slips:
+                weight.data = new[0]
+            if "averages lost" not in slips:
+                m[i], v[i] = new[1:]
+        if "never cleared" not in slips:
+            model.zero_grad()
+    return losses
+
+
+def _run_of(losses: Sequence[Any], model: nn.Module) -> Observed:
+    losses, weights = [*map(_number, losses)], [weight.detach() for weight in model.parameters()]
+    listed = ", ".join(f"{loss:.3f}" for loss in losses[:5])
+    words = f"the losses [{listed}], and weights of norm {_norm(weights):.4f}"
+    return Observed(words, [losses, *weights])
+
+
+def _trained(answer: Callable[..., Any], steps: int) -> Any:
+    model, asked = _model(scale=4), []  # large weights, so that there is something to clip
+    batches = [[_batch(2 + n), _batch(4, 1)] for n in range(steps + 2)]
+
+    def batches_for(step: int) -> Batches:
+        asked.append(step)
+        return batches[step]
+
+    losses = answer(model, batches_for, lambda step: 0.1 + 0.05 * step, steps)
+    if 0 in asked:
+        return Observed("a run that starts at step 0", "from 0")
+    if not isinstance(losses, list | tuple) and not getattr(losses, "ndim", 0):
+        return None if losses is None else Observed("one loss, in place of a list", "one loss")
+    return _run_of(losses, model)
+
+
+train = Exercise(
+    title="the training loop",
+    reference=lambda *args: _flawed_train(Slips(), *args),
+    cases=lambda: [Case("four steps", {"steps": 4}), Case("one step", {"steps": 1})],
+    flawed=_flawed_train,
+    mistakes=updating.TRAIN,
+    errors={
+        r"leaf Variable that requires grad": "Autograd does not let you change a weight in place. "
+        "Work on `weight.data`, or inside `with torch.no_grad():`.",
+    },
+    observe=_trained,
+    gradients=False,
 )
 
 
@@ -259,27 +354,19 @@ def _flawed_step(
     return loss
 
 
-def _steps() -> Iterator[Case]:
-    model = _model()
-    for weight in model.parameters():  # so that there is something to clip
-        weight.data *= 4
-    steps = ([_batch(2), _batch(4)], [_batch(3)], [_batch(1), _batch(2)])
-    yield Case("three steps", {"model": model, "steps": steps})
-
-
-def _weights_after(answer: Callable[..., Any], model: nn.Module, steps: Sequence[Batches]) -> Any:
+def _weights_after(answer: Callable[..., Any], rates: list[float]) -> Any:
     """With plain descent, since AdamW would hide much of what happens to the gradient's size."""
+    model = _model(scale=4)
+    steps = ([_batch(2), _batch(4)], [_batch(3)], [_batch(1), _batch(2)])
     optimizer = torch.optim.SGD([{"params": [weight]} for weight in model.parameters()], lr=0.05)
-    losses = [answer(model, optimizer, batches, 0.2 * n) for n, batches in enumerate(steps, 1)]
-    if losses[0] is None:
-        return None
-    return [*losses, *(weight.detach() for weight in model.parameters())]
+    losses = [answer(model, optimizer, *step) for step in zip(steps, rates, strict=True)]
+    return None if losses[0] is None else _run_of(losses, model)
 
 
 step = Exercise(
     title="one step",
     reference=lambda *args: _flawed_step(Slips(), *args),
-    cases=_steps,
+    cases=lambda: [Case("three steps", {"rates": [0.2, 0.4, 0.6]})],
     flawed=_flawed_step,
     mistakes=updating.STEP,
     observe=_weights_after,

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from companion.course.exercise import Case, Exercise, Slips
+from companion.course.exercises._loop_observed import Observed
 
 
 def _texts() -> Iterator[Case]:
@@ -47,8 +49,8 @@ bits_per_byte = Exercise(
         "nats": "Your result is in nats, the unit of the natural logarithm. Divide by ln 2.",
         "times ln 2": "You multiply by ln 2. A bit is less than a nat, so there are more: divide.",
         "no total": "`loss` is the mean for one token. Multiply by `tokens` to get the whole "
-        "text's surprise, and then share that among the bytes.",
-        "upside down": "You multiply by bytes per token. A token's surprise is shared among its "
+        "text's loss, and then share that among the bytes.",
+        "upside down": "You multiply by bytes per token. A token's loss is shared among its "
         "bytes, so divide by that.",
         "per token": "These are bits per token, which still depend on the tokenizer. Multiply by "
         "the tokens, and divide by the bytes.",
@@ -61,22 +63,27 @@ bits_per_byte = Exercise(
 Order = Callable[[int], list[int]]
 
 
-def _order_of(n_rows: int) -> Order:
-    def order(epoch: int) -> list[int]:
-        return random.Random(epoch).sample(range(n_rows), n_rows)
+@dataclass(frozen=True, repr=False)
+class _Order:
+    n_rows: int
 
-    return order
+    def __call__(self, epoch: int) -> list[int]:
+        return random.Random(epoch).sample(range(self.n_rows), self.n_rows)
+
+    def __repr__(self) -> str:
+        return f"<{self(0)} in epoch 0, and so on>"
 
 
 def _places() -> Iterator[Case]:
-    for about, step, batch_size in [
-        ("the second step", 2, 4),
-        ("the first step", 1, 4),
-        ("a step that crosses the end of an epoch", 3, 4),
-        ("a step in a later epoch", 7, 4),
-        ("a batch that is larger than the data", 2, 25),
+    for about, step, batch_size, n_rows in [
+        ("the second step", 2, 4, 11),
+        ("the first step", 1, 4, 11),
+        ("a step that crosses the end of an epoch", 3, 4, 11),
+        ("a step in a later epoch", 7, 4, 11),
+        ("a batch that is larger than the data", 2, 25, 11),
+        ("a step that ends exactly with an epoch", 2, 3, 6),
     ]:
-        args = {"step": step, "batch_size": batch_size, "n_rows": 11, "order": _order_of(11)}
+        args = {"step": step, "batch_size": batch_size, "n_rows": n_rows, "order": _Order(n_rows)}
         yield Case(about, args)
 
 
@@ -135,7 +142,9 @@ class _Checkpoint:
         state = torch.load(self.path, weights_only=True)
         if "no weights" not in self.slips:
             model.load_state_dict(state["model"])
-        if "no optimizer" not in self.slips:
+        if "state assigned" in self.slips:
+            optimizer.state = state["optimizer"]["state"]
+        elif "no optimizer" not in self.slips:
             optimizer.load_state_dict(state["optimizer"])
         if "seed only" in self.slips:
             torch.default_generator.manual_seed(state["seed"])
@@ -150,7 +159,7 @@ def _flawed_checkpoint(slips: Slips, path: Path) -> _Checkpoint:
     return made
 
 
-def _restored(answer: Callable[[Path], Any], steps: int) -> list[Any]:
+def _restored(answer: Callable[[Path], Any], steps: int) -> Observed:
     """Save from one object and load into another, as a new process would."""
 
     def start(seed: int) -> tuple[nn.Module, torch.optim.Optimizer]:
@@ -172,8 +181,13 @@ def _restored(answer: Callable[[Path], Any], steps: int) -> list[Any]:
         model, optimizer = start(2)
         step = answer(path).load(model, optimizer)
         next_draw = torch.rand(4)
+        if any(key is not next(model.parameters()) for key in optimizer.state):
+            words = "an optimizer whose state belongs to no weight of the model"
+            return Observed(words, [step, next_draw, None])
         train(2)
-    return [step, next_draw, model.state_dict()["weight"]]
+    weight = model.state_dict()["weight"]
+    words = f"step {step}, then the random number {next_draw[0]:.3f}, and weights of norm "
+    return Observed(f"{words}{weight.norm():.4f}", [step, next_draw, weight])
 
 
 checkpoint = Exercise(
@@ -186,6 +200,10 @@ checkpoint = Exercise(
         "would differ. Save `torch.get_rng_state()`, and put it back with `torch.set_rng_state`.",
         "no optimizer": "The optimizer starts afresh, without its averages `m` and `v`. It has a "
         "`state_dict()` and a `load_state_dict` too.",
+        "state assigned": "You fill `optimizer.state` yourself. Its keys must be this model's own "
+        "weight tensors, and what comes out of a file has numbers or copies in their place, so no "
+        "weight finds its averages. Save `optimizer.state_dict()`, and give all of it to "
+        "`optimizer.load_state_dict`, which matches them up.",
         "no weights": "The model that you were given keeps its random weights. Fill it in place, "
         "with `model.load_state_dict`.",
         "no step": "`load` returns None. Return the step: the data and the schedule depend on it.",
@@ -194,10 +212,12 @@ checkpoint = Exercise(
         "Save the generator's place, `torch.get_rng_state()`.",
     },
     errors={
-        r"Weights only load failed": "You saved a whole object, and loading one can run any code, "
-        "so PyTorch refuses. Save what `state_dict()` returns, with the brackets.",
-        r"AttributeError: '\w*Checkpoint' object has no attribute": "`load` runs in a new process, "
-        "where nothing that `save` put on `self` is left. It all has to go through the file.",
+        r"Weights only load failed": "You saved a whole object, such as a model, `optimizer.state` "
+        "or a method. Loading one can run any code, so PyTorch refuses. Save only tensors, numbers "
+        "and what `state_dict()` returns, with the brackets.",
+        r"AttributeError: '\w*Checkpoint' object has no attribute": "`self` has no such attribute. "
+        "If `save` set it, it is gone: `load` runs in a new process, so it all has to go through "
+        "the file.",
     },
     observe=_restored,
     gradients=False,

@@ -10,14 +10,19 @@ from companion.tokenizer import Message
 CONTROL = {"end": 1, "system": 2, "user": 3, "assistant": 4}
 
 
-def _encode(text: str) -> list[int]:
-    return list(text.encode())
+class _Encode:
+    def __call__(self, text: str) -> list[int]:
+        return list(text.encode())
+
+    def __repr__(self) -> str:
+        return "<one id for each byte>"
 
 
 def _chats() -> Iterator[Case]:
-    def case(about: str, *turns: tuple[str, str]) -> Case:
+    def case(about: str, *turns: tuple[str, str], end: int = CONTROL["end"]) -> Case:
         messages = [{"role": role, "content": content} for role, content in turns]
-        return Case(about, {"messages": messages, "encode": _encode, "control": CONTROL})
+        control = CONTROL | {"end": end}
+        return Case(about, {"messages": messages, "encode": _Encode(), "control": control})
 
     yield case("one exchange", ("user", "hi"), ("assistant", "yes"))
     yield case(
@@ -27,6 +32,8 @@ def _chats() -> Iterator[Case]:
     yield case("an answer that starts with spaces", ("user", "a"), ("assistant", "  b"))
     yield case("a user who types a control token", ("user", "<|end|>"), ("assistant", "b"))
     yield case("a question that awaits its answer", ("user", "hi"))
+    yield case("an end token whose id is 0", ("user", "a"), ("assistant", "b"), end=0)
+    yield case("an empty answer", ("user", "a"), ("assistant", ""))
 
 
 def _flawed_chat(
@@ -43,6 +50,8 @@ def _flawed_chat(
     for number, message in enumerate(messages, start=1):
         role, text = message["role"], message["content"]
         text = text.strip() if "stripped" in slips else text
+        if "empty skipped" in slips and not text:
+            continue
         body = encode(text)
         if "obeys the text" in slips:
             parts = enumerate(re.split(r"<\|(\w+)\|>", text))
@@ -80,6 +89,8 @@ encode_chat = Exercise(
         "spelled": "You pass a control token's spelling to `encode`, which treats it as plain "
         "text. Take its id from `control`.",
         "stripped": "You strip the text. Leading spaces can matter, as in code, so keep them.",
+        "empty skipped": "You skip a message with no content. It is still a turn, with a header "
+        "and an end token.",
         "answers end": "Only your answers get an end token. Every turn ends with one.",
         "obeys the text": "A control token's spelling inside a message becomes the token itself, "
         "so a user could forge a turn. Pass the whole content to `encode`.",
@@ -101,6 +112,13 @@ def _conversations() -> Iterator[Case]:
         ("a prompt that fills the row", 3),
     ]:
         yield Case(about, {"ids": ids, "mask": mask, "seq_len": seq_len})
+    zeros = {"ids": [3, 0, 1, 4, 0, 62, 1], "mask": [False] * 4 + [True] * 3, "seq_len": 8}
+    yield Case("a token whose id is 0", zeros)
+    yield Case(
+        "an empty conversation",
+        {"ids": [], "mask": [], "seq_len": 4},
+        diagnosis="With no tokens there are no inputs and no targets: return two empty lists.",
+    )
 
 
 def _flawed_row(
@@ -115,6 +133,8 @@ def _flawed_row(
         mask = ["no mask" in slips or not trained for trained in mask]
     blank = 0 if "zero" in slips else IGNORE
     labels = [token if trained else blank for token, trained in zip(ids, mask, strict=True)]
+    if "0 is false" in slips:
+        labels = [label or IGNORE for label in labels]
     inputs = labels if "inputs masked" in slips else ids
     if "no shift" in slips:
         return inputs[:seq_len], labels[:seq_len]
@@ -135,6 +155,8 @@ make_row = Exercise(
         "tokens to make `seq_len` pairs.",
         "not cut": "You do not cut the row. Keep at most `seq_len` inputs and as many targets.",
         "zero": "You put 0 where there is no target, and 0 is a real token. Use `IGNORE`.",
+        "0 is false": "A trained token whose id is 0 becomes `IGNORE`, because Python takes 0 for "
+        "False, as in `m and t or IGNORE`. Let the mask alone decide: `t if m else IGNORE`.",
         "inputs masked": "You hide the prompt in the inputs too. The model must read it: only the "
         "targets are masked.",
         "no mask": "Every token is a target. Put `IGNORE` wherever the mask is False.",
@@ -151,6 +173,9 @@ def _rows() -> Iterator[Case]:
     yield Case("a padding token of its own", {"rows": rows, "pad_id": 9})
     yield Case("padding with the end token", {"rows": rows, "pad_id": 1})
     yield Case("the shorter row first", {"rows": rows[::-1], "pad_id": 9})
+    zero = ([4, 0, 7, 0], [0, 7, 0, 1])
+    yield Case("three rows, and a token whose id is 0", {"rows": [*rows, zero], "pad_id": 0})
+    yield Case("an empty row", {"rows": [zero, ([], [])], "pad_id": 9})
 
 
 def _flawed_pad(

@@ -1,6 +1,7 @@
 from itertools import chain
 
 import numpy as np
+import torch
 
 from tests.course.marks import right, wrong
 
@@ -62,6 +63,11 @@ def adds_a_number(documents, end):
     return [token for ids in documents for token in ids + end]
 
 
+@wrong("join", "may be 0")
+def end_if_there_is_one(documents, end):
+    return [token for ids in documents for token in ids + ([end] if end else [])]
+
+
 @right("window")
 def by_two_slices(stream, index, seq_len):
     a, b = index * seq_len, (index + 1) * seq_len
@@ -89,3 +95,57 @@ def slides(stream, index, seq_len):
 def whole_chunks(stream, index, seq_len):
     row = stream[index * (seq_len + 1) :][: seq_len + 1]
     return row[:-1], row[1:]
+
+
+def stacked(stream, numbers, seq_len, make=torch.tensor):
+    pairs = [by_two_slices(stream, i, seq_len) for i in numbers]
+    return make([x for x, _ in pairs]), make([y for _, y in pairs])
+
+
+@right("epoch")
+def fills_a_batch(stream, seq_len, batch_size, shuffled):
+    batches, waiting = [], []
+    for number in shuffled((len(stream) - 1) // seq_len):
+        waiting.append(number)
+        if len(waiting) == batch_size:
+            batches.append(stacked(stream, waiting, seq_len))
+            waiting = []
+    return batches
+
+
+@right("epoch")
+def by_reshaping(stream, seq_len, batch_size, shuffled):
+    n = max(0, len(stream) - 1) // seq_len
+    tokens, order = torch.tensor(stream), shuffled(n)
+    x, y = (tokens[k : k + n * seq_len].view(n, seq_len) for k in (0, 1))
+    for b in range(n // batch_size):
+        chosen = order[b * batch_size : (b + 1) * batch_size]
+        yield [x[chosen], y[chosen]]
+
+
+@wrong("epoch", "lack its last target")
+def counts_the_inputs(stream, seq_len, batch_size, shuffled):
+    order = shuffled(len(stream) // seq_len)
+    starts = range(0, len(order) - batch_size + 1, batch_size)
+    return [stacked(stream, order[i : i + batch_size], seq_len) for i in starts]
+
+
+@wrong("epoch", "fewer than `batch_size`")
+def keeps_the_rest(stream, seq_len, batch_size, shuffled):
+    order = shuffled((len(stream) - 1) // seq_len)
+    starts = range(0, len(order), batch_size)
+    return [stacked(stream, order[i : i + batch_size], seq_len) for i in starts]
+
+
+@wrong("epoch", "Call `shuffled` once")
+def shuffles_in_the_loop(stream, seq_len, batch_size, shuffled):
+    n = (len(stream) - 1) // seq_len
+    starts = range(0, n - batch_size + 1, batch_size)
+    return [stacked(stream, shuffled(n)[i : i + batch_size], seq_len) for i in starts]
+
+
+@wrong("epoch", "small t")
+def capital_t(stream, seq_len, batch_size, shuffled):
+    order = shuffled((len(stream) - 1) // seq_len)
+    starts = range(0, len(order) - batch_size + 1, batch_size)
+    return [stacked(stream, order[i : i + batch_size], seq_len, torch.Tensor) for i in starts]

@@ -41,9 +41,26 @@ def gives_chances(logits, targets):
     return summed(logits.softmax(-1), targets)
 
 
-@wrong("summed_loss", "large logits")
+@wrong("summed_loss", "`softmax(...).log()`")
 def log_of_softmax(logits, targets):
     return F.nll_loss(logits.softmax(-1).log().transpose(1, 2), targets, reduction="sum")
+
+
+@wrong("summed_loss", "`softmax(...).log()`")
+def picks_and_then_takes_the_log(logits, targets):
+    real = targets != IGNORE
+    return -logits[real].softmax(-1).gather(1, targets[real][:, None]).log().sum()
+
+
+@wrong("summed_loss", "id is 0")
+def positive_targets(logits, targets):
+    return F.cross_entropy(logits[targets > 0], targets[targets > 0], reduction="sum")
+
+
+@wrong("summed_loss", "as many axes")
+def flat_index(logits, targets):
+    real = targets != IGNORE
+    return -logits[real].log_softmax(-1).gather(1, targets[real]).sum()
 
 
 @right("accumulate")
@@ -236,3 +253,60 @@ def clears_too_soon(model, optimizer, batches, lr):
     optimizer.zero_grad()
     optimizer.step()
     return loss
+
+
+@right("train")
+def state_in_a_dictionary(model, batches_for, rate_for, steps):
+    state = {w: (torch.zeros_like(w), torch.zeros_like(w)) for w in model.parameters()}
+    losses = []
+    for done in range(steps):
+        model.zero_grad()
+        losses.append(accumulate(model, batches_for(done + 1)))
+        with torch.no_grad():
+            for w, g in zip(state, one_long_vector([w.grad for w in state], 1), strict=True):
+                settings = done + 1, rate_for(done + 1), 0.1 * (w.dim() > 1)
+                new, *state[w] = shrinks_first(w, g, *state[w], *settings)
+                w.copy_(new)
+    return losses
+
+
+def optimizer_for(model, vectors=0.0):
+    decays = [(w, 0.1 if w.ndim == 2 else vectors) for w in model.parameters()]
+    groups = [{"params": [w], "weight_decay": decay} for w, decay in decays]
+    return torch.optim.AdamW(groups, betas=(BETA1, BETA2))
+
+
+@right("train")
+def with_an_optimizer(model, batches_for, rate_for, steps, vectors=0.0):
+    adam = optimizer_for(model, vectors)
+    return [clears_first(model, adam, batches_for(s), rate_for(s)) for s in range(1, steps + 1)]
+
+
+@wrong("train", "Every weight decays")
+def one_decay(model, batches_for, rate_for, steps):
+    return with_an_optimizer(model, batches_for, rate_for, steps, vectors=0.1)
+
+
+@wrong("train", "step 0")
+def plain_range(model, batches_for, rate_for, steps):
+    adam = optimizer_for(model)
+    return [clears_first(model, adam, batches_for(s), rate_for(s)) for s in range(steps)]
+
+
+@wrong("train", "never clear", "zero again")
+def rebinds_the_averages(model, batches_for, rate_for, steps):
+    weights, losses = list(model.parameters()), []
+    zeros = [torch.zeros_like(w) for w in weights]
+    for s in range(1, steps + 1):
+        losses.append(accumulate(model, batches_for(s)))
+        grads = one_long_vector([w.grad for w in weights], 1)
+        for w, g, m, v in zip(weights, grads, zeros, zeros, strict=True):
+            w.data, m, v = shrinks_first(w.data, g, m, v, s, rate_for(s), 0.1 * (w.ndim == 2))
+    return losses
+
+
+@wrong("train", "Work on `weight.data`")
+def copies_under_autograd(model, batches_for, rate_for, steps):
+    accumulate(model, batches_for(1))
+    for w in model.parameters():
+        w.copy_(shrinks_first(w, w.grad, 0 * w, 0 * w, 1, rate_for(1), 0.1)[0])

@@ -123,3 +123,20 @@ class ForgetfulCheckpoint(InATuple):
     def load(self, model, optimizer):
         super().load(model, optimizer)
         return self.step
+
+
+@wrong("checkpoint", "You fill `optimizer.state` yourself")
+class AssignsTheState(InATuple):
+    def load(self, model, optimizer):
+        weights, saved, dice, step = torch.load(self.path)
+        model.load_state_dict(weights)
+        optimizer.state = saved["state"]
+        torch.set_rng_state(dice)
+        return step
+
+
+@wrong("checkpoint", "You fill `optimizer.state` yourself")
+class CopiesTheState(AssignsTheState):
+    def save(self, model, optimizer, step):
+        state = model.state_dict(), {"state": dict(optimizer.state)}, torch.get_rng_state(), step
+        torch.save(state, self.path)

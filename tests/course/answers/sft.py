@@ -92,6 +92,12 @@ def multiplies(ids, mask, seq_len):
     return ids[:seq_len][:-1], targets[1:seq_len]
 
 
+@wrong("make_row", "takes 0 for False")
+def and_or(ids, mask, seq_len):
+    targets = [(m and t) or IGNORE for t, m in zip(ids, mask, strict=True)]
+    return ids[:-1][:seq_len], targets[1:][:seq_len]
+
+
 def longest(rows):
     return max(len(inputs) for inputs, _ in rows)
 
