@@ -11,16 +11,16 @@ from companion.course.exercise import Slips
 Rope = Callable[[Tensor, Tensor], Tensor]
 
 CACHE_MISTAKES = {
-    "from zero": "You turn the new tokens as if they began the text. They follow the cached ones, "
-    "so their positions start at `old_k.shape[2]`.",
+    "from zero": "You rotate the new tokens as if they began the text. They follow the cached "
+    "ones, so their positions start at `old_k.shape[2]`.",
     "corner mask": "Your mask takes the queries for the first T tokens, as a plain `tril()` or "
     "`is_causal=True` does. They are the last T: each sees every cached key, and the new ones up "
     "to itself.",
     "no mask": "You have no mask. That is right for a single new token, but a prompt brings "
     "several at once, and they must not see their future.",
-    "turned again": "You turn the old keys again. They were turned before they went into the "
-    "cache: turn only the new ones, and then join them.",
-    "stored unturned": "You return the new keys unturned. The next call will take them as turned "
+    "turned again": "You rotate the old keys again. They were rotated before they went into the "
+    "cache: rotate only the new ones, and then join them.",
+    "stored unturned": "You return the new keys unrotated. The next call will take them as rotated "
     "already, so store them after `rope`.",
     "only new stored": "You return only the new keys and values, so the cache forgets the rest. "
     "Return the old and the new, joined.",
@@ -34,9 +34,9 @@ CACHE_MISTAKES = {
     "next position is n.",
     "one early": "Your positions are one too low. The last cached token is at n − 1, so the first "
     "new one is at n.",
-    "keys unturned": "You never turn the new keys. `rope` applies to both `q` and `k`.",
-    "queries unturned": "You never turn the queries. `rope` applies to both `q` and `k`.",
-    "values turned": "You turn the values too. Only queries and keys carry position.",
+    "keys unturned": "You never rotate the new keys. `rope` applies to both `q` and `k`.",
+    "queries unturned": "You never rotate the queries. `rope` applies to both `q` and `k`.",
+    "values turned": "You rotate the values too. Only queries and keys carry position.",
     "tiled": "You repeat the key/value heads as 0, 1, 0, 1. Neighbouring query heads share one, "
     "so it should be 0, 0, 1, 1: use `repeat_interleave`.",
     "unscaled": "Your scores are not divided by √d.",
@@ -71,8 +71,8 @@ CACHE_ERRORS = {
     r"must match the size of tensor b \(\d+\) at non-singleton dimension [23]": "Your mask does "
     "not fit the scores. With a cache they are not square: there are T queries and S keys, so the "
     "mask is (T, S).",
-    r"`rope` takes one position": "`rope` needs one position for each token in `x`. Turn only the "
-    "T new tokens, with T positions that start at the number cached.",
+    r"`rope` takes one position": "`rope` needs one position for each token in `x`. Rotate only "
+    "the T new tokens, with T positions that start at the number cached.",
 }
 
 

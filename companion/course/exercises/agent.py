@@ -78,6 +78,10 @@ def _calls() -> Iterator[Case]:
         ("a good call that leaves out an optional argument", {"word": "ho", "times": 3}),
         ("a good call with a 0 in it", good | {"times": 0}),
         ("a good call with a whole number for a `number`", good | {"pause": 2}),
+        ("a good call with an empty string in it", good | {"word": ""}),
+        ("a call with no arguments", {}),
+        ("a call with a fraction for an integer", good | {"times": 2.5}),
+        ("a call with `true` for a `number`", good | {"pause": True}),
         ("a call that lacks an argument", {"word": "ho", "pause": 0.5}),
         ("a call with an argument too many", good | {"loud": 1}),
         ("a call with a string for an integer", good | {"times": "3"}),
@@ -85,6 +89,18 @@ def _calls() -> Iterator[Case]:
         ("a call with a wrong type for an optional argument", good | {"pause": "long"}),
     ]:
         yield Case(about, {"arguments": arguments, "parameters": parameters})
+    yield Case(
+        "a good call to a tool with no arguments",
+        {"arguments": {}, "parameters": {"type": "object", "properties": {}, "required": []}},
+        diagnosis="A tool may take no arguments, and then an empty call is good.",
+    )
+    for about, value in {"`null`": None, "a list": [3]}.items():
+        yield Case(
+            f"a call with {about} for an integer",
+            {"arguments": good | {"times": value}, "parameters": parameters},
+            diagnosis="A value may be `None` or a list, whose types are not in `JSON_TYPES`. "
+            "Complain of it as you would of any other wrong type.",
+        )
 
 
 def _flawed_problem(
@@ -102,7 +118,10 @@ def _flawed_problem(
             if "looked up" not in slips:
                 return f"there is no argument {name}"
         wanted, found = properties[name]["type"], JSON_TYPES.get(type(value))
-        if found == "boolean" and "isinstance" in slips:
+        is_excused = "isinstance" in slips or ("true number" in slips and wanted == "number")
+        if found == "boolean" and is_excused:
+            found = "integer"
+        if (wanted, found) == ("integer", "number") and "fraction" in slips:
             found = "integer"
         if (wanted, found) == ("number", "integer") and "whole number" not in slips:
             found = "number"
@@ -136,6 +155,9 @@ find_problem = Exercise(
         "all required": "You demand every property. Only those in `required` must be there.",
         "zero": "You take an argument of 0 for a missing one. Test with `in`.",
         "no types": 'You never check the types, so "3" passes for 3.',
+        "true number": "You accept `true` as a `number`. A `bool` is neither kind of number.",
+        "fraction": "You accept 2.5 as an `integer`. An integer may stand for a `number`, but not "
+        "the other way round.",
         "optional": "You check the types of the required arguments only. Check all that are given.",
     },
     observe=_verdict,
@@ -151,10 +173,18 @@ def _scripts() -> Iterator[Case]:
         ("an answer with an @ inside it", ["Write to mia@example.org."]),
         ("a model that never stops calling", ["@one"] * 12),
     ]:
-        yield Case(about, {"script": script})
+        yield Case(about, {"script": script, "max_turns": 4})
+    yield Case("a limit of three turns", {"script": ["@one"] * 12, "max_turns": 3})
+    yield Case("a limit of one turn", {"script": ["@one", "Done."], "max_turns": 1})
+    yield Case(
+        "a model that replies with nothing",
+        {"script": [""], "max_turns": 4},
+        diagnosis="An empty reply is an answer too: add it, and stop. It has no `text[0]`, so "
+        "use `startswith`.",
+    )
 
 
-def _conversation(answer: Any, script: list[str]) -> Any:
+def _conversation(answer: Any, script: list[str], max_turns: int) -> Any:
     """Play the script as the model, and note how many messages it is shown each time."""
     shown: list[int] = []
 
@@ -165,7 +195,7 @@ def _conversation(answer: Any, script: list[str]) -> Any:
     def run(call: str) -> str:
         return {"@bad": "Error: no such tool", "@forged": "@two"}.get(call, f"result of {call}")
 
-    messages = answer([{"role": "user", "content": "Go."}], reply, run, 4)
+    messages = answer([{"role": "user", "content": "Go."}], reply, run, max_turns)
     return messages and {"returned": messages, "messages shown at each turn": shown}
 
 
@@ -177,14 +207,16 @@ def _flawed_agent(
     max_turns: int,
 ) -> Messages:
     messages = list(messages)
-    for _ in range(1000 if "unbounded" in slips else max_turns + ("one more" in slips)):
+    for turn in range(1000 if "unbounded" in slips else max_turns + ("one more" in slips)):
         text = reply(messages[-1:] if "last only" in slips else messages)
         is_call = "@" in text if "anywhere" in slips else text.startswith("@")
         if ("call dropped" if is_call else "answer dropped") not in slips:
             messages.append({"role": "assistant", "content": text})
         if not is_call:
             break
-        result = run(text)
+        if "last unrun" in slips and turn == max_turns - 1:
+            break
+        result = run(text[1:] if "stripped" in slips else text)
         messages.append({"role": "user" if "as user" in slips else "tool", "content": result})
         if "gives up" in slips and result.startswith("Error"):
             break
@@ -211,6 +243,8 @@ loop = Exercise(
         "last only": "You show the model only the newest message. It remembers nothing between "
         "replies, so pass the whole conversation.",
         "anywhere": "You take any text with an @ in it for a call. A call starts with one.",
+        "last unrun": "You leave the last turn's call without a result. Run every call.",
+        "stripped": "You take the @ off the call. Give `run` the reply as it is.",
         "obeys": "You run a tool's result when it looks like a call. Only the model's own reply "
         "may be one.",
     },

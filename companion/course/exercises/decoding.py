@@ -30,6 +30,11 @@ from companion.model.llama import apply_rope, plain_attention, rope_angles
 
 # The loop
 
+ZERO_IS_A_TOKEN = (
+    "Your code fails on the id 0, which is a token like any other. Python takes 0 for false, so "
+    "look for an `if token`, an `and`, an `or` or an `any`."
+)
+
 
 def write_tokens(
     model: Callable[[Tensor], Tensor],
@@ -104,6 +109,12 @@ def _write_cases() -> Iterator[Case]:
         diagnosis="Your code fails when `choose` is random, or `stop_ids` is empty. Call `choose` "
         "once for each token and keep the result: a second call may pick another token.",
     )
+    yield case(
+        "a text that holds token 0",
+        *([20, 0, 3], likeliest, 3, [5]),
+        diagnosis=ZERO_IS_A_TOKEN,
+    )
+    yield case("a stop token whose id is 0", [20, 3], likeliest, 4, [0], diagnosis=ZERO_IS_A_TOKEN)
     yield case(
         "a limit of 0",
         *([3, 1, 5], likeliest, 0, [0]),
@@ -185,6 +196,14 @@ def _beam_cases() -> Iterator[Case]:
         Axes(B=2, V=7),
         diagnosis="Your code fails on long texts, whose probabilities round to 0. Do not take "
         "`exp` of the scores: add logarithms throughout.",
+    )
+    sure = torch.tensor([[-300.0, 0.0, -200.0, -400.0, -250.0]])
+    yield Case(
+        "a model that is very sure of one token",
+        {"scores": torch.tensor([-1.0]), "logits": sure, "width": 3},
+        Axes(B=1, V=5),
+        diagnosis="Your code fails when logits are far apart. `softmax` rounds a very small "
+        "probability to 0, and its logarithm is −inf. Use `log_softmax`.",
     )
 
 

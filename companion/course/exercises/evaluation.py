@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,9 @@ def _texts() -> Iterator[Case]:
     yield case("a choice of three tokens", T=7, start=4)
     yield case("a choice of one token", T=6, start=5)
     yield case("a choice that is longer than its prompt", T=9, start=3)
+    axes = Axes(T=6, V=11)
+    args = {"logits": axes.randn("T V"), "ids": torch.tensor([0, 4, 0, 7, 7, 0]), "start": 2}
+    yield Case("a choice with token 0 and a repeated token", args, axes)
     underflow = (
         "A very small probability rounds to 0, and its logarithm is -inf. Use `log_softmax`, and "
         "add logarithms in place of multiplying probabilities."
@@ -42,6 +46,7 @@ def _flawed_likelihood(slips: Slips, logits: Tensor, ids: Tensor, start: int) ->
     places = torch.arange(first, len(ids) - ("no last" in slips))
     rows = scores[places if "no shift" in slips else places - 1]
     picked = rows.amax(-1) if "likeliest" in slips else rows.gather(1, ids[places, None])
+    picked = picked[ids[places] != 0] if "zero" in slips else picked
     total = (picked.mean() if "mean" in slips else picked.sum()).item()
     return -total if "loss" in slips else math.exp(total) if "product" in slips else total
 
@@ -72,13 +77,14 @@ log_likelihood = Exercise(
         "the last axis.",
         "likeliest": "You take each row's likeliest token. Take the token that the choice has "
         "there, likely or not.",
+        "zero": "You skip the id 0. It is a token like any other, and not padding.",
     },
     gradients=False,
 )
 
 
 def _scores() -> Iterator[Case]:
-    for right, n in [(26, 40), (3, 10), (1300, 2376), (10, 10), (1, 7)]:
+    for right, n in [(26, 40), (3, 10), (1300, 2376), (10, 10), (1, 7), (0, 9)]:
         yield Case(f"{right} right out of {n}", {"right": right, "n": n}, tolerance=1e-3)
 
 
@@ -99,6 +105,15 @@ def _flawed_wilson(slips: Slips, right: int, n: int) -> tuple[float, float]:
     )
 
 
+def _ends(answer: Any, *args: Any) -> Any:
+    """The two ends as floats. One that is 0 but for rounding is 0."""
+    ends = answer(*args)
+    is_row = isinstance(ends, tuple | list) or getattr(ends, "ndim", 0) == 1
+    if not is_row or any(getattr(end, "ndim", 0) for end in ends):
+        return ends
+    return [0.0 if abs(end) < 1e-6 else float(end) for end in ends]
+
+
 wilson = Exercise(
     title="Wilson's interval",
     reference=lambda right, n: examination.wilson(right / n, n),
@@ -117,6 +132,116 @@ wilson = Exercise(
         "middle and reach": "You return the middle and the half-width. Return the two ends.",
         "order": "You return the high end first. Return (low, high).",
     },
+    observe=_ends,
+)
+
+
+Quiz = list[dict[str, Any]]
+SCORES = {
+    "Sun?": {"a star": -5.0, "ice": -4.0, "a very big lamp": -18.0},
+    "Bees?": {"honey": -2.0, "milk": -3.0},
+    "Moon?": {"hot": -3.0, "on fire": -9.0, "it is lit": -8.0, "reflection": -7.0},
+    "Fish?": {"fins": -6.0, "lungs": -5.5, "gills": -1.0},
+    "Ice?": {"salt": -2.0, "frozen water": -9.0, "air": -7.0},
+}
+
+
+def _look_up(query: str, choice: str) -> float:
+    if choice not in SCORES.get(query, {}):
+        raise ValueError("`score` takes a query and one of its choices.")
+    return SCORES[query][choice]
+
+
+def _quizzes() -> Iterator[Case]:
+    golds = zip(SCORES, [0, 0, 3, 2, 1], strict=True)
+    quiz = [{"query": query, "choices": list(SCORES[query]), "gold": gold} for query, gold in golds]
+    for about, rows, per_character in [
+        ("five questions, by the total", quiz, False),
+        ("five questions, per character", quiz, True),
+        ("two questions", quiz[2:4], True),
+        ("no questions", [], False),
+    ]:
+        yield Case(about, {"quiz": rows, "score": _look_up, "per_character": per_character})
+
+
+def _flawed_mark(
+    slips: Slips, quiz: Quiz, score: Callable[[str, str], float], per_character: bool
+) -> Any:
+    divides = "always" in slips or (per_character and "never" not in slips)
+    marks = []
+    for row in quiz:
+        scores = []
+        for choice in row["choices"]:
+            length = len(choice.split()) if "words" in slips else len(choice)
+            scores.append(score(row["query"], choice) / (length if divides else 1))
+        pick = scores.index(min(scores) if "lowest" in slips else max(scores))
+        pick = 0 if "from zero" in slips else pick
+        is_right = pick == row["gold"] and "text" not in slips and (pick or "zero" not in slips)
+        marks.append(pick if "picks" in slips else int(bool(is_right)))
+    return sum(marks) / len(marks) if "mean" in slips else marks
+
+
+mark = Exercise(
+    title="marking an exam",
+    reference=lambda *args: _flawed_mark(Slips(), *args),
+    cases=_quizzes,
+    flawed=_flawed_mark,
+    mistakes={
+        "lowest": "You pick the lowest score. Log-likelihoods are negative, and the likeliest "
+        "choice has the highest, nearest to 0.",
+        "never": "You never divide by the length. Do so when `per_character` is true.",
+        "always": "You always divide by the length. Do so only when `per_character` is true.",
+        "words": "You divide by the number of words. Divide by the characters, `len(choice)`.",
+        "picks": "You return the picks. Return 1 where the pick equals `gold`, and 0 elsewhere.",
+        "mean": "You return the accuracy. Return the list of marks, one for each question.",
+        "text": "Every mark is 0. `gold` is an index, so compare it with the index of the pick, "
+        "and not with its text.",
+        "from zero": "You always pick the first choice. If your best score starts at 0, no "
+        "log-likelihood can beat it: start at `-math.inf`.",
+        "zero": "You never give a mark when the right choice is number 0. Python takes 0 for "
+        "false, so compare with `==` alone.",
+    },
+    errors={"`score` takes": "Call `score(query, choice)` with the two texts as they are."},
+)
+
+
+def _marks() -> Iterator[Case]:
+    for about, n, exams in [("forty questions", 40, 401), ("an odd number of questions", 23, 601)]:
+        first = (torch.rand(n) < 0.7).float()
+        second = torch.where(torch.rand(n) < 0.4, 1 - first, first)
+        args = {"first": first, "second": second, "drawn": torch.randint(n, (exams, n))}
+        yield Case(about, args, Axes(n=n, exams=exams))
+
+
+def _flawed_paired(
+    slips: Slips, first: Tensor, second: Tensor, drawn: Tensor
+) -> tuple[float, float]:
+    gaps = second - first if "reversed" in slips else first - second
+    table = (gaps.abs() if "abs" in slips else gaps)[drawn]
+    axis = 0 if "axis" in slips else 1
+    results = table.sum(axis) if "sum" in slips else table.mean(axis)
+    results = table if "no mean" in slips else results
+    tail = 0.05 if "90" in slips else 0 if "extremes" in slips else 0.025
+    return results.quantile(tail).item(), results.quantile(1 - tail).item()
+
+
+paired_interval = Exercise(
+    title="a paired bootstrap",
+    reference=lambda *args: _flawed_paired(Slips(), *args),
+    cases=_marks,
+    flawed=_flawed_paired,
+    mistakes={
+        "90": "You leave out 5% at each end, which keeps 90%. Use the quantiles 0.025 and 0.975.",
+        "reversed": "You take second minus first. Take first minus second.",
+        "axis": "You average over the exams. Each row is one exam, so average along `dim=1`.",
+        "sum": "You count the questions. Accuracy is their mean.",
+        "no mean": "You take quantiles of single marks. First take each exam's mean.",
+        "abs": "You drop the sign of each difference, so a loss counts as a win. Keep it.",
+        "extremes": "You return the lowest and highest results. Leave out 2.5% at each end.",
+    },
+    errors={r"q (values )?must be in the range": "`quantile` takes a share, such as 0.025."},
+    observe=_ends,
+    gradients=False,
 )
 
 

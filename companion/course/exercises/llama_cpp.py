@@ -1,6 +1,6 @@
 """The exercises of "Export, quantize, serve with llama.cpp"."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -41,11 +41,14 @@ def _flawed_quantize(slips: Slips, blocks: Tensor, bits: int) -> tuple[Tensor, T
 
 
 def _in_floats(answer: Any, blocks: Tensor, bits: int) -> Any:
-    """Codes may come as integers of any width, or as whole floats."""
+    """Codes may come as integers of any width, or as whole floats. Zeros may have any scale."""
     result = answer(blocks, bits)
     if not isinstance(result, tuple | list):
         return result
-    return tuple(part.float() if isinstance(part, Tensor) else part for part in result)
+    parts = [part.float() if isinstance(part, Tensor) else part for part in result]
+    if len(parts) == 2 and getattr(parts[1], "shape", None) == (len(blocks), 1):
+        parts[1] = parts[1] * blocks.any(dim=1, keepdim=True)
+    return tuple(parts)
 
 
 quantize = Exercise(
@@ -80,10 +83,64 @@ quantize = Exercise(
 )
 
 
+def _models() -> Iterator[Case]:
+    for about, bits, block in [
+        ("two matrices and a vector, in blocks of 3", 3, 3),
+        ("blocks that span two rows", 2, 12),
+    ]:
+        weights = {"up": torch.randn(4, 6), "gain": torch.randn(12), "down": torch.randn(2, 6)}
+        args = {"weights": weights, "bits": bits, "block": block, "quantize": quantize.reference}
+        yield Case(about, args, tolerance=2e-3)  # the scales may be rounded to 16 bits
+
+
+def _flawed_rounding(
+    slips: Slips,
+    weights: dict[str, Tensor],
+    bits: int,
+    block: int,
+    quantize: Callable[[Tensor, int], tuple[Tensor, Tensor]],
+) -> dict[str, Tensor]:
+    result = {}
+    for name, weight in weights.items():
+        if weight.ndim == 1 and "vectors too" not in slips:
+            if "vectors dropped" not in slips:
+                result[name] = weight
+            continue
+        blocks = weight.reshape((block, -1) if "count" in slips else (-1, block))
+        codes, scales = quantize(torch.atleast_2d(weight) if "rows" in slips else blocks, bits)
+        floats = codes if "codes" in slips else codes * scales
+        floats = codes / scales if "divided" in slips else floats
+        result[name] = floats if "in blocks" in slips else floats.reshape(weight.shape)
+    return weights if "unchanged" in slips else result
+
+
+round_weights = Exercise(
+    title="quantizing a model",
+    reference=lambda *args: _flawed_rounding(Slips(), *args),
+    cases=_models,
+    flawed=_flawed_rounding,
+    mistakes={
+        "vectors too": "You round the vectors too. Round only a tensor whose `ndim` is 2.",
+        "vectors dropped": "You leave the vectors out. The model needs them: pass them on as "
+        "they are.",
+        "rows": "You take each row for a block. Cut the matrix with `reshape(-1, block)` first.",
+        "count": "You make `block` blocks. It is the length of one: `reshape(-1, block)`.",
+        "codes": "You return the codes. Multiply them by their scales, to get weights again.",
+        "divided": "You divide the codes by the scales. A code counts steps, so multiply.",
+        "in blocks": "You leave the weights in blocks. Reshape them to the matrix's own shape.",
+        "unchanged": "You return the weights unrounded. Put each result in a new dict, and return "
+        "that.",
+    },
+    gradients=False,
+)
+
+
 def _packed() -> Iterator[Case]:
     for about, scale in [("a block", 0.3), ("a block with a negative scale", -0.07)]:
         codes = bytes(torch.randint(256, (16,)).tolist())
         yield Case(about, {"scale": scale, "packed": codes})
+    edges = bytes([0x00, 0xFF, 0x88, 0x0F, 0xF0, 0x80, 0x08, 0x00] * 2)
+    yield Case("a block with bytes of 0 and of 255", {"scale": 0.5, "packed": edges})
 
 
 def _flawed_unpack(slips: Slips, scale: float, packed: bytes) -> list[float]:

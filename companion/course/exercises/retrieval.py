@@ -1,7 +1,8 @@
 """The exercises of "Retrieval-augmented generation"."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 from torch.nn import functional as F
@@ -108,6 +109,63 @@ weight = Exercise(
         "k + 1": "You multiply by k + 1, as some accounts of BM25 do. That changes no ranking, "
         "but leave it out here, so that the share levels off at 1.",
         "fixed": "You use 1.2 and 0.75 in place of the arguments `k` and `b`.",
+    },
+)
+
+
+def _weigh(count: int, length: float, holders: int, total: int) -> float:
+    return _weight(count, length, holders, total, k=1.2, b=0.75)
+
+
+def _collections() -> Iterator[Case]:
+    for about, texts in {
+        "three passages": ["red hat red", "red drum", "a drum a hat a box"],
+        "four passages, one of them empty": ["hat", "", "box box hat", "hat"],
+        "one passage": ["red hat"],
+    }.items():
+        yield Case(about, {"passages": [text.split() for text in texts], "weigh": _weigh})
+
+
+def _flawed_index(
+    slips: Slips, passages: list[list[str]], weigh: Callable[[int, float, int, int], float]
+) -> dict[str, dict[int, float]]:
+    kept = [words for words in passages if words or "empty dropped" not in slips]
+    size = (lambda words: len(set(words))) if "distinct" in slips else len
+    average = 1 if "raw length" in slips else sum(map(size, kept)) / len(kept)
+    total = sum(map(len, kept)) if "total words" in slips else len(kept)
+    index: dict[str, dict[int, float]] = {}
+    for i, words in enumerate(passages):
+        for word, count in Counter(words).items():
+            seen = passages[: i + 1] if "so far" in slips else passages
+            holders = sum(p.count(word) if "mentions" in slips else word in p for p in seen)
+            amount = weigh(1 if "once" in slips else count, size(words) / average, holders, total)
+            if "overwritten" in slips or word not in index:
+                index[word] = {}
+            amount *= count if "added up" in slips else 1
+            index[word][i + ("from one" in slips)] = amount
+    return index
+
+
+build_index = Exercise(
+    title="an inverted index",
+    reference=lambda *args: _flawed_index(Slips(), *args),
+    cases=_collections,
+    flawed=_flawed_index,
+    mistakes={
+        "mentions": "Your `holders` counts every mention of a word. It is the number of passages "
+        "that hold it, so count each passage once.",
+        "raw length": "Your `length` is the number of words. Divide it by the average.",
+        "so far": "You weigh a word before you have seen the later passages. Count `holders` over "
+        "all of them first.",
+        "overwritten": "Each passage replaces a word's dictionary, so only the last is left. Add "
+        "to the dictionary that is there.",
+        "distinct": "You measure a passage by its different words. Count the repeats too.",
+        "total words": "Your `total` counts words. It is the number of passages.",
+        "once": "You give every word a count of 1. Count how often it comes in the passage.",
+        "added up": "You add a word's weight once for each mention. `count` allows for the repeats "
+        "already, so weigh it once.",
+        "from one": "You number the passages from 1. Start at 0.",
+        "empty dropped": "You leave an empty passage out of the average and the total. It counts.",
     },
 )
 

@@ -134,3 +134,19 @@ def strict(messages, reply, run, max_turns):
         if messages[-1]["content"].startswith("Error"):
             break
     return messages
+
+
+@wrong("loop", "An empty reply")
+def by_the_first_character(messages, reply, run, max_turns):
+    for _ in range(max_turns):
+        messages = [*messages, said("assistant", text := reply(messages))]
+        if text[0] != "@":
+            break
+        messages.append(said("tool", run(text)))
+    return messages
+
+
+@wrong("find_problem", "`None` or a list")
+def only_the_four_types(arguments, parameters):
+    found = {name: JSON_TYPES[type(value)] for name, value in arguments.items()}
+    return with_sets({name: arguments[name] for name in found}, parameters)

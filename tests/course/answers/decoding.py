@@ -187,7 +187,7 @@ def best_of(table, width):
 
 @right("beam_step")
 def beams_by_sorting(scores, logits, width):
-    return best_of(logits.softmax(1).log() + scores.unsqueeze(1), width)
+    return best_of(logits - logits.logsumexp(1, keepdim=True) + scores.unsqueeze(1), width)
 
 
 @right("beam_step")
@@ -282,7 +282,7 @@ def cached_with_two_mistakes(*args):
     return F.scaled_dot_product_attention(q, k, v, enable_gqa=True), k, v
 
 
-@wrong("cached_attend", "turn the old keys again")
+@wrong("cached_attend", "rotate the old keys again")
 def cached_joined_and_then_turned(q, k, v, old_k, old_v, rope):
     k, v = torch.cat([old_k, k], 2), torch.cat([old_v, v], 2)
     where = torch.arange(k.shape[2])
@@ -326,3 +326,16 @@ def top_p_rolls_the_mask(logits, p):
 def beam_step_by_probabilities(scores, logits, width):
     best, index = (scores.exp()[:, None] * logits.softmax(-1)).flatten().topk(width)
     return index // logits.shape[1], index % logits.shape[1], best.log()
+
+
+@wrong("beam_step", "Use `log_softmax`", "far apart")
+def beam_step_by_the_log_of_a_softmax(scores, logits, width):
+    return best_of(logits.softmax(1).log() + scores.unsqueeze(1), width)
+
+
+@wrong("write", "the id 0")
+def write_until_a_true_stop(model, prompt, choose, limit, stop_ids):
+    new = []
+    while len(new) < limit and not any(token for token in new if token in stop_ids):
+        new.append(choose(after(model, prompt + new)))
+    return new

@@ -104,3 +104,77 @@ def with_sets(answer, reference):
 @wrong("f1", "every repeat")
 def with_in(answer, reference):
     return 2 * len([w for w in answer if w in reference]) / (len(answer) + len(reference))
+
+
+@wrong("log_likelihood", "Use `log_softmax`")
+def log_of_a_softmax(logits, ids, start):
+    return logits.softmax(-1).log()[range(start - 1, len(ids) - 1), ids[start:]].sum()
+
+
+@wrong("log_likelihood", "the id 0")
+def zero_as_padding(logits, ids, start):
+    return -F.cross_entropy(logits[start - 1 : -1], ids[start:], reduction="sum", ignore_index=0)
+
+
+def picked(row, score, per_character, best=max):
+    return best(row["choices"], key=lambda c: score(row["query"], c) / len(c) ** per_character)
+
+
+@right("mark")
+def as_booleans(quiz, score, per_character):
+    return [picked(row, score, per_character) == row["choices"][row["gold"]] for row in quiz]
+
+
+@right("mark")
+def with_arrays(quiz, score, per_character):
+    marks = []
+    for row in quiz:
+        totals = np.array([score(row["query"], choice) for choice in row["choices"]])
+        if per_character:
+            totals /= [len(choice) for choice in row["choices"]]
+        marks.append(1.0 if totals.argmax() == row["gold"] else 0.0)
+    return marks
+
+
+@wrong("mark", "lowest score")
+def as_if_losses(quiz, score, per_character):
+    return [picked(r, score, per_character, min) == r["choices"][r["gold"]] for r in quiz]
+
+
+@wrong("mark", "`gold` is an index")
+def text_against_index(quiz, score, per_character):
+    return [int(picked(row, score, per_character) == row["gold"]) for row in quiz]
+
+
+@wrong("mark", "the list of marks")
+def only_the_accuracy(quiz, score, per_character):
+    return sum(as_booleans(quiz, score, per_character)) / len(quiz)
+
+
+@right("paired_interval")
+def exam_by_exam(first, second, drawn):
+    gaps = [float(first[row].mean() - second[row].mean()) for row in drawn]
+    return np.percentile(gaps, [2.5, 97.5])
+
+
+@right("paired_interval")
+def by_sorting(first, second, drawn):
+    gaps = (first[drawn].mean(-1) - second[drawn].mean(-1)).sort().values
+    return gaps[int(0.025 * len(gaps))], gaps[int(0.975 * len(gaps))]
+
+
+@wrong("paired_interval", "keeps 90%")
+def five_at_each_end(first, second, drawn):
+    gaps = (first - second)[drawn].mean(1)
+    return gaps.quantile(0.05), gaps.quantile(0.95)
+
+
+@wrong("paired_interval", "first minus second")
+def the_other_way(first, second, drawn):
+    return by_sorting(second, first, drawn)
+
+
+@wrong("paired_interval", "Each row is one exam")
+def down_the_columns(first, second, drawn):
+    gaps = (first - second)[drawn].mean(0)
+    return gaps.quantile(0.025), gaps.quantile(0.975)

@@ -69,3 +69,45 @@ def as_written(scale, packed):
 @wrong("unpack", "Subtract 8")
 def unsigned(scale, packed):
     return [scale * (byte >> shift & 15) for shift in (0, 4) for byte in packed]
+
+
+@right("quantize")
+def zeros_get_a_scale_of_one(blocks, bits):
+    scales = blocks.abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1)
+    scales[scales == 0] = 1
+    return (blocks / scales).round(), scales
+
+
+def there_and_back(weight, bits, block, quantize):
+    codes, scales = quantize(weight.view(-1, block), bits)
+    return (scales.half().float() * codes).view_as(weight)
+
+
+@right("round_weights")
+def with_16_bit_scales(weights, *how):
+    return {name: there_and_back(w, *how) if w.dim() > 1 else w for name, w in weights.items()}
+
+
+@right("round_weights")
+def block_by_block(weights, bits, block, quantize):
+    copies = {name: weight.clone() for name, weight in weights.items()}
+    for matrix in (weight for weight in copies.values() if weight.ndim == 2):
+        for piece in matrix.view(-1).split(block):
+            codes, scale = quantize(piece[None], bits)
+            piece.copy_(codes[0] * scale[0])
+    return copies
+
+
+@wrong("round_weights", "the vectors too")
+def everything(weights, *how):
+    return {name: there_and_back(w, *how) for name, w in weights.items()}
+
+
+@wrong("round_weights", "leave the vectors out")
+def matrices_only(weights, *how):
+    return {name: there_and_back(w, *how) for name, w in weights.items() if w.ndim == 2}
+
+
+@wrong("round_weights", "each row for a block")
+def by_rows(weights, bits, block, quantize):
+    return {n: torch.mul(*quantize(w, bits)) if w.ndim == 2 else w for n, w in weights.items()}

@@ -1,4 +1,5 @@
 import math
+from collections import defaultdict
 
 import torch
 from torch.nn import functional as F
@@ -95,3 +96,56 @@ def just_the_mean(hidden, mask):
 def one_norm(hidden, mask):
     mean = just_the_mean(hidden, mask)
     return mean / mean.norm()
+
+
+def relative(words, passages):
+    return len(words) * len(passages) / sum(len(other) for other in passages)
+
+
+@right("build_index")
+def word_by_word(passages, weigh):
+    index = {}
+    for word in set().union(*passages):
+        having = {i: words for i, words in enumerate(passages) if word in words}
+        index[word] = {
+            i: weigh(words.count(word), relative(words, passages), len(having), len(passages))
+            for i, words in having.items()
+        }
+    return index
+
+
+@right("build_index")
+def counts_and_then_weights(passages, weigh):
+    index = defaultdict(lambda: defaultdict(int))
+    for i, words in enumerate(passages):
+        for word in words:
+            index[word][i] += 1
+    for row in index.values():
+        for i in row:
+            row[i] = weigh(row[i], relative(passages[i], passages), len(row), len(passages))
+    return index
+
+
+@wrong("build_index", "every mention")
+def mentions_for_holders(passages, weigh):
+    everything, index = [word for words in passages for word in words], defaultdict(dict)
+    for i, words in enumerate(passages):
+        for word in words:
+            length = relative(words, passages)
+            index[word][i] = weigh(words.count(word), length, everything.count(word), len(passages))
+    return index
+
+
+@wrong("build_index", "before you have seen", "Divide it by the average")
+def in_one_pass(passages, weigh):
+    index = defaultdict(dict)
+    for i, words in enumerate(passages):
+        for word in set(words):
+            holders = len(index[word]) + 1
+            index[word][i] = weigh(words.count(word), len(words), holders, len(passages))
+    return index
+
+
+@wrong("build_index", "only the last is left")
+def one_passage_for_a_word(passages, weigh):
+    return {word: dict([max(row.items())]) for word, row in word_by_word(passages, weigh).items()}
