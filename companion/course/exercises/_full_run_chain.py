@@ -117,7 +117,7 @@ def flawed(slips: Slips, stages: Stages, folder: Path, run: Runner) -> str | int
 
     failed: str | int | None = None
     for name in sorted(stages) if "sorted" in slips else stages:
-        changed = name in done and done[name] != stages[name]
+        changed = name in done and (done[name] != stages[name] or "never equal" in slips)
         if changed and not slips & {"ignores a change", "reruns a change"}:
             raise ValueError(name)
         if name in done and not (changed and "reruns a change" in slips):
@@ -158,6 +158,8 @@ MISTAKES = {
     "overwrite days of training. Raise `ValueError`.",
     "refuses a mend": "You refuse a new command even for a stage that has not finished, so a "
     "failed one can never be mended. Compare only the finished stages.",
+    "never equal": "You raise `ValueError` for a finished stage whose command has not changed. Do "
+    "you compare the file's text with a list? Read it back with `json.loads` first.",
     "above 0": "You take a negative status for success. It means that a signal killed the stage. "
     "Only 0 is success.",
     "only 1": "You take only status 1 for a failure. Every status but 0 is one.",

@@ -27,6 +27,8 @@ def _flawed_split(slips: Slips, flops: float, ratio: float) -> tuple[float, floa
     square = flops / each / (1 if "no ratio" in slips else ratio)
     if "brackets" in slips:
         square = flops / each * ratio
+    if "outside the root" in slips:
+        square /= ratio
     parameters = square if "no root" in slips else math.sqrt(square)
     tokens = parameters / ratio if "divided" in slips else parameters * ratio
     return (tokens, parameters) if "swapped" in slips else (parameters, tokens)
@@ -48,6 +50,8 @@ split = Exercise(
         "it more, which overspends. Divide by `ratio` under the root.",
         "brackets": "You multiply by `ratio` under the root, where you should divide. Mind the "
         "brackets: `a / 6 * b` is `(a / 6) * b`.",
+        "outside the root": "You divide by `ratio` after taking the root, which leaves most of the "
+        "budget unspent. The cost is `6 * ratio * N**2`, so `ratio` goes under the root.",
         "divided": "You divide the parameters by `ratio`. It is tokens for each parameter, so "
         "multiply.",
         "always 20": "You use 20 whatever `ratio` is. Use the argument.",
@@ -79,6 +83,8 @@ def _seconds_left(lines: Lines, steps: int, tokens_per_step: int) -> float:
 def _flawed_left(slips: Slips, lines: Lines, steps: int, tokens_per_step: int) -> float:
     timed = [line for line in lines if "tokens_per_s" in line or "every line" in slips]
     speeds = [line["tokens_per_s"] for line in timed]
+    if "zero for none" in slips:
+        speeds = [line.get("tokens_per_s", 0) for line in lines]
     speed = mean(speeds) if "mean" in slips else median(speeds)
     if slips & {"upper middle", "lower middle"}:
         speed = median_high(speeds) if "upper middle" in slips else median_low(speeds)
@@ -86,6 +92,8 @@ def _flawed_left(slips: Slips, lines: Lines, steps: int, tokens_per_step: int) -
         speed = speeds[-1]
     if "unsorted" in slips:
         speed = speeds[len(speeds) // 2]
+    if "unsorted pair" in slips:
+        speed = (speeds[len(speeds) // 2] + speeds[(len(speeds) - 1) // 2]) / 2
     done = len(lines) if "count lines" in slips else lines[-1]["step"]
     if "count speeds" in slips:
         done = len(speeds)
@@ -101,11 +109,15 @@ seconds_left = Exercise(
     mistakes={
         "every line": "You look for a speed in every line. The line for step 0 has none, since "
         "nothing had been trained: skip the lines without one.",
+        "zero for none": "You count a line with no speed as a speed of 0, which pulls the median "
+        "down. Skip those lines.",
         "mean": "You take the mean of the speeds, which one slow step drags down. Take the median.",
         "newest": "You trust the newest speed alone, so one busy moment swings the forecast. Take "
         "the median of them all.",
         "unsorted": "You take the middle of the speeds in the order that they came. The median is "
         "the middle once they are sorted.",
+        "unsorted pair": "You take the middle one or two of the speeds without sorting them. Sort "
+        "them first, or use `statistics.median`.",
         "upper middle": "Of an even number of speeds you take the upper of the middle two. The "
         "median is their mean, which `statistics.median` gives.",
         "lower middle": "Of an even number of speeds you take the lower of the middle two, as "

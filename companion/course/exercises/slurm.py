@@ -31,6 +31,9 @@ def _first_gap(free: list[int], nodes: int, hours: int) -> int | None:
 def _flawed_gap(slips: Slips, free: list[int], nodes: int, hours: int) -> int | None:
     if "swapped" in slips:
         nodes, hours = hours, nodes
+    if "no reset" in slips:
+        roomy = [hour for hour, count in enumerate(free) if count >= nodes]
+        return roomy[hours - 1] - hours + 1 if len(roomy) >= hours else None
     length = hours + ("too long" in slips) - ("too short" in slips)
     last = len(free) - 1 if "off the end" in slips else len(free) - hours - ("early end" in slips)
     found = []
@@ -63,6 +66,8 @@ first_gap = Exercise(
         "or `all`.",
         "average": "You average the free nodes. A spare node in one hour does not make up for a "
         "missing one in the next: take the least.",
+        "no reset": "You count the hours with room even when they are not in a row. An hour with "
+        "too few nodes must set your count back to 0.",
         "too long": "You demand one hour too many. A job that starts at `t` uses the hours in "
         "`free[t : t + hours]`.",
         "too short": "You check one hour too few. A slice already leaves its end out.",

@@ -16,6 +16,8 @@ RANKS = {3: "three ranks", 2: "two ranks", 4: "four ranks", 1: "a lone rank"}
 
 def _share(slips: Slips, weight: Tensor, rank: int, N: int, axis: int) -> Tensor:
     """A rank's part of one axis of the weight."""
+    if "size for count" in slips:
+        return weight.split(N, dim=axis)[rank]
     size = weight.shape[axis]
     width = size // 2 if "halves" in slips else size // N
     start = 0 if "first share" in slips else rank if "start" in slips else rank * width
@@ -33,10 +35,14 @@ SHARES = {
     "`rank * (F // N)`.",
     "from 1": "Each rank takes the share of the rank before it. Ranks count from 0.",
     "halves": "You cut the weight in two, however many ranks there are. Cut it into N.",
+    "size for count": "Each share has N features, and should have F / N. `chunk` takes the number "
+    "of pieces, and `split` takes the size of one.",
 }
 ERRORS = {
     r"slice indices must be integers|must be int, not float": "`/` gives a float, which cannot "
     "say where to cut. Use `//`.",
+    r"for //?: 'module' and 'int'|'int' object has no attribute '(linear|silu)'": "In code, `F` is "
+    "`torch.nn.functional`. Read the size from the weight's shape, and give it another name.",
 }
 
 
@@ -241,6 +247,8 @@ def _job_order(slips: Slips, micro_batches: int, ahead: int) -> list[tuple[str, 
         more = i + ahead < micro_batches or "past the end" in slips
         if "no drain" in slips and not more:
             break
+        if "only when full" in slips and i + ahead > micro_batches:
+            break
         jobs.append(("backward", held.pop(-1 if "newest" in slips else 0) if held else i))
         if more:
             held.append(i + ahead)
@@ -260,6 +268,8 @@ job_order = Exercise(
         "micro-batch is left.",
         "no drain": "You stop at the last forward pass. The micro-batches that the stage still "
         "holds need their backward passes too.",
+        "only when full": "You run a backward pass only when the stage holds `ahead` "
+        "micro-batches. Once none is left to start, those that it still holds need theirs too.",
         "one more": "The stage holds one micro-batch more than `ahead`. After the first `ahead` "
         "forward passes, a backward one comes next.",
         "one fewer": "You begin with one forward pass too few. Begin with `ahead` of them.",
@@ -288,6 +298,8 @@ def _flawed_bubble(slips: Slips, stages: int, micro_batches: int) -> float:
     whole = micro_batches if "over the work" in slips else micro_batches + idle
     if "long step" in slips:
         whole += 1
+    if "both halves" in slips:
+        idle *= 2
     if "slots" in slips:
         return float(idle)
     share = 1 - idle / whole if "busy" in slips else idle / whole
@@ -309,6 +321,8 @@ bubble = Exercise(
         "slots, and then works for `micro_batches`.",
         "twice": "You count the wait twice, for filling and for draining, but the work only once. "
         "The backward pass has work too.",
+        "both halves": "Your share is twice too large. If you count the idle slots of both halves "
+        "of the step, divide by the length of both. The forward half alone gives the same share.",
         "swapped": "Your stages and micro-batches have changed places. More micro-batches should "
         "shrink the bubble.",
         "slots": "You return the number of idle slots. Divide by the length of the step.",

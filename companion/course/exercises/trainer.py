@@ -67,7 +67,8 @@ def _flawed_collate(slips: Slips, examples: list[Example], pad_id: int) -> tuple
         if "shifted" in slips:
             row = [*row[1:], ignore]
         input_rows.append(padded(ids, 0 if "pads with 0" in slips else pad_id))
-        label_rows.append(padded(row, pad_id if "padding" in slips else ignore))
+        filler = pad_id if "padding" in slips else 0 if "labels padded with 0" in slips else ignore
+        label_rows.append(padded(row, filler))
 
     input_ids, labels = torch.tensor(input_rows), torch.tensor(label_rows)
     if "by id" in slips:
@@ -93,6 +94,8 @@ collate = Exercise(
         "and the model never learns to stop. Go by each row's length.",
         "padding": "Your labels are padded with `pad_id`, so the model would be trained to write "
         "padding. Pad the labels with -100.",
+        "labels padded with 0": "Your labels are padded with 0, which is a real token, and would "
+        "be learned. Pad them with -100: `pad_sequence` and `F.pad` use 0 unless told otherwise.",
         "prompt": "Every token has a label, so the model would learn to write the questions too. "
         "Put -100 wherever `trained` is false.",
         "inverted": "You train on the prompts and ignore the answers. Keep a token as its label "
@@ -147,6 +150,8 @@ def _flawed_split(slips: Slips, batch_size: int, processes: int, most: int) -> t
         rows = math.gcd(share, most)
     if "rounds down" in slips or "rounds up" in slips:
         rows = min(most, share)
+    if "counts down the batch" in slips:
+        rows = max(size for size in range(1, min(most, share) + 1) if batch_size % size == 0)
     if "always the limit" in slips:
         rows = most
     if "no limit" in slips:
@@ -188,6 +193,8 @@ split = Exercise(
         "below": "You never try `most` itself. `range` stops one short of its end.",
         "divides the batch": "Your number of rows divides the whole batch. It must divide one "
         "process's share.",
+        "counts down the batch": "You lower the rows until they divide the whole batch. They must "
+        "divide one process's share, or some rows are left over.",
         "swapped": "You return the passes first. The order is rows, then passes.",
     },
     properties=[_whole_numbers],

@@ -25,6 +25,8 @@ def _bytes(slips: Slips, parameters: int, ranks: int, stage: int) -> list[float]
         sizes[2] -= 4
     if "16-bit moments" in slips:
         sizes[2] -= 6
+    if "copy with the weights" in slips:
+        sizes[0], sizes[2] = sizes[0] + 4, sizes[2] - 4
     first_stage = [1, 2, 3] if "wrong order" in slips else [3, 2, 1]
     held = []
     for size, first in zip(sizes, first_stage, strict=True):
@@ -53,6 +55,8 @@ bytes_per_rank = Exercise(
     mistakes={
         "no copy": "Your optimizer has 8 bytes for each parameter, which covers the two moments. "
         "It also keeps a float32 copy of the weights, so it has 12.",
+        "copy with the weights": "You count the float32 copy among the weights. Only the update "
+        "needs it, so it belongs to the optimizer's 12 bytes, and is sharded with them.",
         "16-bit moments": "Your optimizer's three tensors have 2 bytes a number. They add up "
         "small changes, so all three are float32, with 4.",
         "float32": "Your weights and gradients have 4 bytes each. In 16 bits they have 2.",
@@ -87,6 +91,9 @@ def _step(slips: Slips, weights: Tensor, gradients: list[Tensor], optimizers: li
     ranks = len(gradients)
     total = torch.stack(gradients).sum(dim=0)
     mean = total if "sum" in slips else total / ranks
+    if "other axis" in slips:
+        mean = torch.stack(gradients).mean(dim=1)
+    pieces = len(weights) // ranks if "size for count" in slips else ranks
     shards = []
     for rank in range(ranks):
         gradient = gradients[rank] if "own gradient" in slips else mean
@@ -99,8 +106,8 @@ def _step(slips: Slips, weights: Tensor, gradients: list[Tensor], optimizers: li
         if "whole" in slips:
             shards.append(optimizer(weights, gradient))
             continue
-        old = weights.chunk(ranks)[rank]
-        pair = (old, gradient.chunk(ranks)[rank])
+        old, share = weights.chunk(pieces)[rank], gradient.chunk(pieces)[rank]
+        pair = (old, share.mean() if "no axis" in slips else share)
         new = optimizer(*pair[::-1]) if "swapped" in slips else optimizer(*pair)
         shards.append(old if "dropped" in slips else new)
     return torch.stack(shards) if "stacked" in slips else torch.cat(shards)
@@ -127,6 +134,16 @@ zero1_step = Exercise(
         "dropped": "The weights come back unchanged. An optimizer returns the new shard: keep it.",
         "swapped": "You pass the gradient first. An optimizer takes the weights, then that.",
         "stacked": "The shards are rows of a matrix. Join them end to end, with `torch.cat`.",
+        "size for count": "Your shards have N numbers each, and should have P / N. `chunk` takes "
+        "the number of pieces, and `split` takes the size of one.",
+        "no axis": "A whole shard gets one number as its gradient, since `mean()` with no `dim` "
+        "averages everything. Average over the ranks alone, with `dim=0`.",
+        "other axis": "You average each rank's gradient over the parameters. In the stack, the "
+        "ranks are axis 0: use `dim=0`.",
+    },
+    errors={
+        r"chunk expects at least a 1-dimensional": "You cut a single number. `mean()` and `sum()` "
+        "with no `dim` reduce everything: use `dim=0`, which is the ranks.",
     },
     gradients=False,
 )

@@ -168,3 +168,41 @@ def with_every_command_fixed(stages, folder, run):
         raise ValueError("The plan has changed.")
     plan.write_text(str(stages))
     return with_one_record(stages, folder, run)
+
+
+@wrong("split", "after taking the root")
+def ratio_outside(flops, ratio):
+    n = math.sqrt(flops / 6) / ratio
+    return n, ratio * n
+
+
+@wrong("run_chain", "has not changed")
+def text_against_list(stages, folder, run):
+    for name, command in stages.items():
+        note = folder / f"{name}.done"
+        if note.exists():
+            if note.read_text() != command:
+                raise ValueError(name)
+            continue
+        if run(command) != 0:
+            return name
+        note.write_text(json.dumps(command))
+
+
+@wrong("seconds_left", "speed of 0")
+def missing_as_zero(lines, steps, tokens_per_step):
+    return (
+        (steps - lines[-1]["step"])
+        * tokens_per_step
+        / statistics.median(x.get("tokens_per_s", 0) for x in lines)
+    )
+
+
+@wrong("seconds_left", "without sorting")
+def unsorted_middle(lines, steps, tokens_per_step):
+    s = [x["tokens_per_s"] for x in lines if "tokens_per_s" in x]
+    return (
+        (steps - lines[-1]["step"])
+        * tokens_per_step
+        / ((s[len(s) // 2] + s[(len(s) - 1) // 2]) / 2)
+    )

@@ -179,3 +179,13 @@ def with_no_backslash(*job):
 @wrong("job_script", "Leave it to the shell")
 def from_pythons_environment(*job):
     return _script(*job).replace("$SLURM_JOB_ID", {}["SLURM_JOB_ID"])
+
+
+@wrong("first_gap", "not in a row")
+def never_reset(free, nodes, hours):
+    streak = 0
+    for t, f in enumerate(free):
+        if f >= nodes:
+            streak += 1
+        if streak == hours:
+            return t - hours + 1

@@ -170,3 +170,29 @@ def forward_then_backward(micro_batches, ahead):
 @wrong("job_order", "need their backward passes")
 def never_drained(micro_batches, ahead):
     return by_sorting(micro_batches, ahead)[: -min(ahead, micro_batches)]
+
+
+@wrong("column", "number of pieces")
+def split_for_chunk(x, weight, rank, N):
+    return x @ weight.split(N)[rank].T
+
+
+@wrong("job_order", "only when the stage holds")
+def backward_only_when_full(micro_batches, ahead):
+    jobs, held = [], []
+    for i in range(micro_batches):
+        jobs.append(("forward", i))
+        held.append(i)
+        if len(held) == ahead:
+            jobs.append(("backward", held.pop(0)))
+    return jobs
+
+
+@wrong("bubble", "both halves")
+def both_halves(stages, micro_batches):
+    return 2 * (stages - 1) / (stages + micro_batches - 1)
+
+
+@wrong("column", "give it another name")
+def with_the_letter_as_a_size(x, weight, rank, N):
+    return x @ weight[rank * (F // N) : (rank + 1) * (F // N)].T

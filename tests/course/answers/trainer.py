@@ -113,3 +113,16 @@ def with_true_division(batch_size, processes, most):
 def with_and_or(examples, pad_id):
     labels = [[(m and t) or -100 for t, m in zip(*pair, strict=True)] for pair in examples]
     return _pad([ids for ids, _ in examples], pad_id), _pad(labels, -100)
+
+
+@wrong("collate", "labels are padded with 0")
+def zero_padded_labels(examples, pad_id):
+    return _pad([ids for ids, _ in examples], pad_id), _pad(_labels(examples), 0)
+
+
+@wrong("split", "divide the whole batch")
+def divides_the_batch(batch_size, processes, most):
+    rows = min(most, batch_size // processes)
+    while batch_size % rows:
+        rows -= 1
+    return rows, batch_size // (rows * processes)

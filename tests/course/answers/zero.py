@@ -91,3 +91,50 @@ def as_if_in_place(weights, gradients, optimizers):
 def dealt_like_rows(weights, gradients, optimizers):
     n, mean = len(optimizers), torch.stack(gradients).mean(0)
     return torch.cat([step(weights[r::n], mean[r::n]) for r, step in enumerate(optimizers)])
+
+
+@wrong("bytes_per_rank", "among the weights")
+def copy_in_weights(parameters, ranks, stage):
+    w, g, o = 6 * parameters, 2 * parameters, 8 * parameters
+    return (
+        w / (ranks if stage >= 3 else 1),
+        g / (ranks if stage >= 2 else 1),
+        o / (ranks if stage >= 1 else 1),
+    )
+
+
+@wrong("zero1_step", "number of pieces")
+def chunk_by_size(weights, gradients, optimizers):
+    size = len(weights) // len(optimizers)
+    mean = torch.stack(gradients).mean(0)
+    return torch.cat(
+        [
+            o(w, g)
+            for o, w, g in zip(optimizers, weights.chunk(size), mean.chunk(size), strict=False)
+        ]
+    )
+
+
+@wrong("zero1_step", "with no `dim`")
+def mean_of_everything(weights, gradients, optimizers):
+    n = len(optimizers)
+    return torch.cat(
+        [
+            optimizers[r](
+                weights.chunk(n)[r], torch.stack([g.chunk(n)[r] for g in gradients]).mean()
+            )
+            for r in range(n)
+        ]
+    )
+
+
+@wrong("zero1_step", "over the parameters")
+def mean_along_the_rows(weights, gradients, optimizers):
+    n, mean = len(optimizers), torch.stack(gradients).mean(dim=1)
+    return torch.cat([optimizers[r](weights.chunk(n)[r], mean.chunk(n)[r]) for r in range(n)])
+
+
+@wrong("zero1_step", "a single number")
+def mean_of_the_whole_stack(weights, gradients, optimizers):
+    n, mean = len(optimizers), torch.stack(gradients).mean()
+    return torch.cat([optimizers[r](weights.chunk(n)[r], mean.chunk(n)[r]) for r in range(n)])
