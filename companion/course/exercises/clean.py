@@ -13,6 +13,7 @@ def _texts() -> Iterator[Case]:
     yield Case("a phrase that repeats itself", {"text": "To be or not to be", "k": 4})
     yield Case("Chinese, which has no spaces", {"text": "渔船回到了港口", "k": 3})
     yield Case("a text shorter than k", {"text": "Hi", "k": 5})
+    yield Case("an empty text", {"text": "", "k": 3})
 
 
 def _flawed_shingles(slips: Slips, text: str, k: int) -> Any:
@@ -55,13 +56,16 @@ shingles = Exercise(
 
 
 def _hashes() -> Iterator[Case]:
-    for about, count, functions in [("7 shingles and 4 functions", 7, 4), ("3 and 6", 3, 6)]:
+    for count, functions, smallest in [(7, 4, 2), (6, 9, 0)]:
+        about = f"{count} shingles and {functions} functions"
         ids, scale, shift = (torch.randint(1, 1009, (n,)) for n in (count, functions, functions))
+        ids[0] = smallest
         yield Case(about, {"ids": ids, "scale": scale, "shift": shift, "prime": 1009})
 
 
 def _flawed_signature(slips: Slips, ids: Tensor, scale: Tensor, shift: Tensor, prime: int) -> Any:
     shift = 0 * shift if "no shift" in slips else shift
+    ids = ids[ids != 0] if "no zero" in slips else ids
     table = (ids if "no table" in slips else ids[:, None]) * scale
     table = table + shift if {"no remainder", "late"} & slips else (table + shift) % prime
     if "both" in slips:
@@ -95,6 +99,7 @@ signature = Exercise(
         "no shift": "You leave out `shift`. Add it before taking the remainder.",
         "max": "You keep the largest value. That would work too, but only if everyone did it. "
         "MinHash keeps the smallest.",
+        "no zero": "You leave out the id 0. It is a shingle like any other.",
         "sorted": "You sort the signature. Two signatures are compared place by place, so each "
         "function must keep its place.",
     },
@@ -140,4 +145,92 @@ buckets = Exercise(
         "list": "You return a list. Return a set, so that `&` finds the buckets that two share.",
     },
     errors={"unhashable type: 'list'": "A set cannot hold a list. Make each band a `tuple`."},
+)
+
+
+def _corpora() -> Iterator[Case]:
+    first, other = [0, 2, 3, 4, 5, 6], [21, 22, 23, 24, 25, 26]
+    cousin = [0, 2, 13, 14, 15, 16]  # it shares a bucket with `first`, and nothing else
+    corpora = {
+        "a copy of the first document": [first, other, [0, 2, 3, 4, 5, 9]],
+        "two that share a bucket and little else": [first, cousin],
+        "two that agree in exactly half": [other, first, [0, 2, 3, 14, 15, 16]],
+        "two that agree in half, and share no bucket": [first, [0, 12, 3, 14, 5, 16]],
+        "a copy of a dropped copy": [other, first, [0, 2, 3, 4, 7, 8], [31, 32, 3, 4, 7, 8]],
+        "a copy of the first in a bucket": [other, first, cousin, [0, 2, 3, 7, 5, 8]],
+        "a copy of the second in a bucket": [other, first, cousin, [0, 2, 13, 9, 15, 1]],
+        "the same values in other places": [first, [0, 2, 4, 3, 6, 5]],
+        "no documents": [],
+    }
+    for about, signatures in corpora.items():
+        yield Case(about, {"signatures": signatures, "rows": 2, "threshold": 0.5})
+    signatures = [other, first, [0, 2, 3, 4, 7, 8], [9, 2, 3, 4, 5, 6], list(other)]
+    yield Case("bands of three", {"signatures": signatures, "rows": 3, "threshold": 0.8})
+
+
+def _is_copy(slips: Slips, a: list[int], b: list[int], rows: int, threshold: float) -> bool:
+    share = sum(x == y for x, y in zip(a, b, strict=True)) / len(a)
+    if "as sets" in slips:
+        share = len(set(a) & set(b)) / len(a)
+    if "jaccard" in slips:
+        share = len(set(a) & set(b)) / len(set(a) | set(b))
+    if "by bands" in slips:
+        share = len(buckets.reference(a, rows) & buckets.reference(b, rows)) * rows / len(a)
+    return "unconfirmed" in slips or (share > threshold if "above" in slips else share >= threshold)
+
+
+def _flawed_deduplicate(
+    slips: Slips, signatures: list[list[int]], rows: int, threshold: float
+) -> Any:
+    kept: list[int] = []
+    filed: dict[Any, list[int]] = {}
+    for number, values in enumerate(signatures):
+        own = buckets.reference(values, rows)
+        found = {other for bucket in own for other in filed.get(bucket, [])}
+        found = {other for each in filed.values() for other in each} if "all" in slips else found
+        found = found - {0} if "no zero" in slips else found
+        found = found | {number} if "itself" in slips else found
+        alike = [_is_copy(slips, values, signatures[other], rows, threshold) for other in found]
+        is_copy = bool(alike) and (all(alike) if "every one" in slips else any(alike))
+        if not is_copy:
+            kept.append(number)
+        for bucket in own if not is_copy or "copies filed" in slips else ():
+            members = [*filed.get(bucket, []), number]
+            members = members[:1] if "first only" in slips else members
+            filed[bucket] = members[-1:] if "last only" in slips else members
+    if "dropped" in slips:
+        return [number for number in range(len(signatures)) if number not in kept]
+    return [signatures[number] for number in kept] if "signatures" in slips else kept
+
+
+deduplicate = Exercise(
+    title="the deduplicator",
+    reference=lambda *args: _flawed_deduplicate(Slips(), *args),
+    cases=_corpora,
+    flawed=_flawed_deduplicate,
+    mistakes={
+        "unconfirmed": "You drop every document that shares a bucket with a kept one. That makes "
+        "it only a candidate: count the places that agree, divide by the signature's length, and "
+        "compare that share with `threshold`.",
+        "all": "You compare each document with every kept one, which is the work that buckets "
+        "save. Compare it only with those that share a bucket with it.",
+        "copies filed": "You put dropped documents in the buckets too, so a document can be lost "
+        "with nothing like it kept. Add only those that you keep.",
+        "above": "A document that agrees in exactly `threshold` is a copy too. Use `>=`.",
+        "last only": "Each document replaces the last one in its bucket. Keep a list for each.",
+        "first only": "A bucket of yours holds only its first document. Keep a list for each.",
+        "itself": "You add a document to its buckets before you look in them, so it is a copy of "
+        "itself. Look first.",
+        "no zero": "You miss the copies of document 0, because Python takes 0 for false. Test the "
+        "comparison, and not the document's number.",
+        "every one": "You drop a document only if it is like all of its candidates. One is enough.",
+        "as sets": "You count the values that both signatures hold anywhere. Each place has its "
+        "own hash function, so compare them place by place.",
+        "jaccard": "You take the Jaccard similarity of the signatures. The estimate of J is the "
+        "share of the places in which they agree.",
+        "by bands": "You take the share of the bands that agree. Take the share of the values.",
+        "dropped": "You return the copies. Return the documents to keep.",
+        "signatures": "You return the signatures that you keep. Return their indices.",
+    },
+    gradients=False,
 )

@@ -1,3 +1,5 @@
+from collections import defaultdict
+
 import torch
 
 from tests.course.marks import right, wrong
@@ -98,3 +100,68 @@ def sliding(values, rows):
 @wrong("buckets", "`tuple`")
 def lists_in_a_set(values, rows):
     return {(i // rows, values[i : i + rows]) for i in range(0, len(values), rows)}
+
+
+def share(a, b):
+    return sum(x == y for x, y in zip(a, b, strict=True)) / len(a)
+
+
+@right("deduplicate")
+def with_tensors(signatures, rows, threshold):
+    table, filed, kept = torch.tensor(signatures), defaultdict(set), []
+    for i, values in enumerate(signatures):
+        near = set().union(*(filed[key] for key in by_starts(values, rows)))
+        if all((table[i] == table[j]).float().mean() < threshold for j in near):
+            kept.append(i)
+            for key in by_starts(values, rows):
+                filed[key].add(i)
+    return kept
+
+
+def sift(signatures, is_copy):
+    kept = []
+    for i, values in enumerate(signatures):
+        if not any(is_copy(values, signatures[j]) for j in kept):
+            kept.append(i)
+    return kept
+
+
+@right("deduplicate")
+def by_intersecting(signatures, rows, threshold):
+    def is_copy(a, b):
+        return by_starts(a, rows) & by_starts(b, rows) and share(a, b) >= threshold
+
+    return sift(signatures, is_copy)
+
+
+@wrong("deduplicate", "only a candidate")
+def by_buckets_alone(signatures, rows, threshold):
+    return sift(signatures, lambda a, b: by_starts(a, rows) & by_starts(b, rows))
+
+
+@wrong("deduplicate", "the work that buckets save")
+def with_no_buckets(signatures, rows, threshold):
+    return sift(signatures, lambda a, b: share(a, b) >= threshold)
+
+
+@wrong("deduplicate", "Keep a list for each")
+def one_to_a_bucket(signatures, rows, threshold):
+    filed, kept = {}, []
+    for i, values in enumerate(signatures):
+        near = [filed[key] for key in by_starts(values, rows) if key in filed]
+        if not any(share(values, signatures[j]) >= threshold for j in near):
+            kept.append(i)
+            filed |= dict.fromkeys(by_starts(values, rows), i)
+    return kept
+
+
+@wrong("deduplicate", "document 0")
+def by_the_truth_of_a_number(signatures, rows, threshold):
+    filed, kept = defaultdict(list), []
+    for i, values in enumerate(signatures):
+        near = [j for key in by_starts(values, rows) for j in filed[key]]
+        if not any(j for j in near if share(values, signatures[j]) >= threshold):
+            kept.append(i)
+            for key in by_starts(values, rows):
+                filed[key].append(i)
+    return kept
