@@ -1,10 +1,10 @@
-"""LoRA: a layer with an adapter beside it, merging the two, and rounding weights to 4 bits."""
+"""LoRA: an adapter as a formula and as a module, merging it, and rounding weights to 4 bits."""
 
 from collections.abc import Iterator
 
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from companion.course.axes import Axes
@@ -12,7 +12,7 @@ from companion.course.exercise import Case, Exercise, Slips
 
 USUAL, OTHER = Axes(B=2, T=5, D=12, F=7, r=3), Axes(B=3, T=4, D=6, F=9, r=2)
 
-# What the layer and the merge have in common
+# What the layer, the module and the merge have in common
 
 SCALE_MISTAKES = {
     "no scale": "You leave out the factor. Multiply the adapter's part by `alpha / r`.",
@@ -21,6 +21,8 @@ SCALE_MISTAKES = {
     "over D": "You divide `alpha` by D. The rank is the number of rows of `A`: `len(A)`.",
     "over F": "You divide `alpha` by F. The rank is the number of rows of `A`, or columns of `B`.",
     "root": "You divide `alpha` by √r, as a later variant does. Plain LoRA divides by r.",
+    "floored": "You divide with `//`, which rounds `alpha / r` down. Use `/`.",
+    "always 2": "You multiply by 2 whatever `alpha` is. The factor is `alpha / r`.",
     "all scaled": "You scale the frozen part too. Only the adapter's part gets `alpha / r`.",
     "change alone": "You return only the adapter's part. It is a change: add it to what `W` gives.",
     "frozen alone": "The adapter has no effect on your result. Add its part to what `W` gives.",
@@ -34,6 +36,7 @@ def _combined(
     divisors = {"alpha alone": 1, "over D": W.shape[1], "over F": len(W), "root": r**0.5}
     scale = alpha / next((divisors[slip] for slip in divisors if slip in slips), r)
     scale = 1 if "no scale" in slips else 1 / scale if "upside down" in slips else scale
+    scale = alpha // r if "floored" in slips else 2 if "always 2" in slips else scale
     frozen = scale * frozen if "all scaled" in slips else frozen
     if "frozen alone" in slips:
         return frozen
@@ -61,13 +64,15 @@ def adapted(
 def _layer_cases() -> Iterator[Case]:
     for axes, alpha in ((USUAL, 16), (OTHER, 5)):
         yield Case("random matrices", {"x": axes.randn("B T D"), **_matrices(axes, alpha)}, axes)
+    yield Case("an x with no batch axis", {"x": USUAL.randn("T D"), **_matrices(USUAL, 4)}, USUAL)
 
 
 def _flawed_layer(slips: Slips, x: Tensor, W: Tensor, A: Tensor, B: Tensor, alpha: float) -> Tensor:
-    frozen = x @ (W if "W as it is" in slips else W.T)
+    frozen = W @ x if "as columns" in slips else x @ (W if "W as it is" in slips else W.T)
     narrow = (frozen if "in a row" in slips else x) @ (A if "A as it is" in slips else A.T)
     narrow = narrow.relu() if "relu" in slips else narrow
-    return _combined(slips, frozen, narrow @ B.T, W, len(A), alpha)
+    change = narrow @ (B if "B as it is" in slips else B.T)
+    return _combined(slips, frozen, change, W, len(A), alpha)
 
 
 layer = Exercise(
@@ -79,11 +84,113 @@ layer = Exercise(
     | {
         "W as it is": "`W` is (F, D), with a row for each output. Use `x @ W.T`.",
         "A as it is": "`A` is (r, D), with a row for each output. Use `x @ A.T`.",
+        "B as it is": "`B` is (F, r), with a row for each output. Multiply by `B.T`.",
+        "as columns": "You write `W @ x`, which needs `x` to be a column. Its vectors lie along "
+        "its last axis, so use `x @ W.T`, and likewise for `A` and `B`.",
         "in a row": "You give the adapter the frozen layer's output. It stands beside that layer, "
         "and reads the same `x`.",
         "relu": "You put a ReLU between `A` and `B`. There is nothing between them, which is what "
         "lets them merge into `W`.",
     },
+)
+
+# The module
+
+
+class LoRA(nn.Module):
+    def __init__(self, frozen: nn.Linear, rank: int, alpha: float) -> None:
+        super().__init__()
+        inputs, outputs = frozen.in_features, frozen.out_features
+        self.frozen, self.alpha = frozen.requires_grad_(False), alpha
+        self.A = nn.Parameter(torch.randn(rank, inputs) / (3 * inputs) ** 0.5)
+        self.B = nn.Parameter(torch.zeros(outputs, rank))
+
+    def forward(self, x: Float[Tensor, "... D"]) -> Float[Tensor, "... F"]:
+        return adapted(x, self.frozen.weight, self.A, self.B, self.alpha)
+
+
+def _module_cases() -> Iterator[Case]:
+    wide = Axes(B=2, T=5, D=24, F=7, r=3)  # enough numbers in A to judge their spread
+    for about, axes, shape, alpha in [
+        ("a layer that narrows", wide, "B T D", 16),
+        ("a layer that widens", OTHER, "B T D", 5),
+        ("an x with no batch axis", USUAL, "T D", 4),
+    ]:
+        frozen = nn.Linear(axes["D"], axes["F"], bias=False)
+        yield Case(about, {"x": axes.randn(shape)}, axes, init=(frozen, axes["r"], alpha))
+
+
+def _flawed_module(slips: Slips, module: LoRA, x: Tensor) -> Tensor:
+    return _flawed_layer(slips, x, module.frozen.weight, module.A, module.B, module.alpha)
+
+
+def _lets_the_gradient_through(module: nn.Module, case: Case) -> str | None:
+    """For a linear function, x times the gradient of the sum gives that sum back."""
+    x = case.args["x"].requires_grad_()
+    with torch.enable_grad():
+        y = module(x)
+        if not y.requires_grad or not torch.allclose(module(2 * x), 2 * y, atol=1e-3):
+            return None
+        (gradient,) = torch.autograd.grad(y.sum(), x, materialize_grads=True)
+    if torch.allclose((gradient * x).sum(), y.sum(), atol=1e-2):
+        return None
+    return (
+        "The gradient does not pass through your whole layer to `x`, so the adapters in earlier "
+        "blocks would learn from a wrong one. Freeze with `requires_grad_(False)`, and use no "
+        "`no_grad` or `detach` in `forward`."
+    )
+
+
+def _starts_well(module: nn.Module) -> str | None:
+    frozen, A, B = (getattr(module, name, None) for name in ("frozen", "A", "B"))
+    if not isinstance(frozen, nn.Linear):
+        return "Keep the layer itself as `self.frozen`. The lesson reads it by that name."
+    if not isinstance(A, nn.Parameter) or not isinstance(B, nn.Parameter):
+        return (
+            "Store the two matrices as `self.A` and `self.B`, each an `nn.Parameter` and not a "
+            "layer. The lesson reads them by those names."
+        )
+    if frozen.weight.requires_grad:
+        return (
+            "The old layer is not frozen, so it would be trained too. Call "
+            "`frozen.requires_grad_(False)`, with the underscore: assigning to `requires_grad` "
+            "on a module does nothing."
+        )
+    if not A.any() and not B.any():
+        return "`A` and `B` both start at zero, so neither gets a gradient. Draw `A` at random."
+    if not A.any():
+        return "You start `A` at zero and `B` at random. LoRA does it the other way round."
+    if B.any():
+        return (
+            "`B` does not start at zero, so the adapter changes the model before it has learned "
+            "anything. Use `torch.zeros`."
+        )
+    if not A.diff(dim=0).any():
+        return "The rows of `A` start equal, so they would all learn the same. Draw them at random."
+    if not A.square().mean() * A.shape[1] < 4:
+        return (
+            "`A` starts too large. `A x` adds up D products, so it grows with √D, and each step "
+            "of `B` would jolt the model. Divide `torch.randn` by `(3 * D) ** 0.5`."
+        )
+    return None
+
+
+module = Exercise(
+    title="the LoRA module",
+    reference=LoRA,
+    cases=_module_cases,
+    flawed=_flawed_module,
+    mistakes=layer.mistakes,
+    errors={
+        r"'Linear' object has no attribute '(shape|size|T|t)'": "`frozen` is a layer, not a "
+        "matrix. Its matrix is `frozen.weight`, and its sizes are `in_features` and `out_features`.",
+        r"^TypeError.*'Linear'": "`frozen` is a layer, not a matrix. Call it, as in "
+        "`self.frozen(x)`, or use its matrix, `self.frozen.weight`.",
+        r"'Parameter' object is not callable": "`A` and `B` are matrices, not layers. Multiply by "
+        "them: `x @ self.A.T`.",
+    },
+    properties=[_lets_the_gradient_through],
+    at_start=_starts_well,
 )
 
 # The merge
@@ -117,7 +224,7 @@ merge = Exercise(
     },
 )
 
-# Four bits
+# Four bits, which "QLoRA and other adapters" checks
 
 
 def rounded(
@@ -128,8 +235,8 @@ def rounded(
 
 
 def _rounding_cases() -> Iterator[Case]:
-    levels = torch.tensor([-1, -0.55, -0.2, 0, 0.15, 0.45, 1])
-    for count, size in ((5, 12), (9, 4)):
+    odd, even = [-1, -0.55, -0.2, 0, 0.15, 0.45, 1], [-1, -0.4, 0, 0.25, 0.6, 1]
+    for count, size, levels in ((5, 12, torch.tensor(odd)), (8, 3, torch.tensor(even))):
         blocks = torch.randn(count, size) * torch.logspace(-1, 1, count)[:, None]
         yield Case("blocks of different sizes", {"blocks": blocks, "levels": levels}, {"N": count})
 

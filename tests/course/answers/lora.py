@@ -1,6 +1,7 @@
 import math
 
 import torch
+from torch import nn
 from torch.nn import functional as F
 
 from tests.course.marks import right, wrong
@@ -40,6 +41,100 @@ def like_a_small_mlp(x, W, A, B, alpha):
 @wrong("layer", "scale the frozen part")
 def with_a_bracket_astray(x, W, A, B, alpha):
     return (x @ W.T + x @ A.T @ B.T) * alpha / len(A)
+
+
+@wrong("layer", "needs `x` to be a column")
+def as_the_formula_is_printed(x, W, A, B, alpha):
+    return W @ x + alpha / len(A) * B @ A @ x
+
+
+@right("module")
+class ByKaiming(nn.Module):
+    def __init__(self, frozen, rank, alpha):
+        super().__init__()
+        self.frozen, self.factor = frozen, alpha / rank
+        for weight in frozen.parameters():
+            weight.requires_grad = False
+        self.A = nn.Parameter(torch.empty(rank, frozen.in_features))
+        self.B = nn.Parameter(torch.zeros(frozen.out_features, rank))
+        nn.init.kaiming_uniform_(self.A)
+
+    def forward(self, x):
+        return self.frozen(x) + F.linear(F.linear(x, self.A), self.B) * self.factor
+
+
+@right("module")
+class SmallAndMergedEachTime(ByKaiming):
+    def __init__(self, frozen, rank, alpha):
+        super().__init__(frozen, rank, alpha)
+        nn.init.normal_(self.A, std=0.02)
+
+    def forward(self, x):
+        return x @ (self.frozen.weight.detach() + self.factor * self.B @ self.A).T
+
+
+def changed(change):
+    """A right module, but for one more line in its `__init__`."""
+
+    class Changed(ByKaiming):
+        def __init__(self, frozen, rank, alpha):
+            super().__init__(frozen, rank, alpha)
+            change(self)
+
+    return Changed
+
+
+thawed = wrong("module", "not frozen")(changed(lambda m: m.frozen.requires_grad_()))
+all_zero = wrong("module", "both start at zero")(changed(lambda m: nn.init.zeros_(m.A)))
+all_random = wrong("module", "`B` does not start")(changed(lambda m: nn.init.normal_(m.B)))
+unit_normal = wrong("module", "too large")(changed(lambda m: nn.init.normal_(m.A)))
+constant = wrong("module", "start equal")(changed(lambda m: nn.init.constant_(m.A, 0.01)))
+doubled = wrong("module", "by 2 whatever")(changed(lambda m: setattr(m, "factor", 2)))
+
+
+@wrong("module", "does not pass through")
+class FrozenByNoGrad(ByKaiming):
+    def forward(self, x):
+        with torch.no_grad():
+            old = self.frozen(x)
+        return old + self.factor * x @ self.A.T @ self.B.T
+
+
+@wrong("module", "only the adapter's part")
+class AdapterAlone(ByKaiming):
+    def forward(self, x):
+        return self.factor * x @ self.A.T @ self.B.T
+
+
+@wrong("module", "a layer, not a matrix")
+class LayerForMatrix(ByKaiming):
+    def forward(self, x):
+        return x @ self.frozen.T + self.factor * x @ self.A.T @ self.B.T
+
+
+@wrong("module", "Wrap it in `nn.Parameter`")
+class PlainTensors(nn.Module):
+    def __init__(self, frozen, rank, alpha):
+        super().__init__()
+        self.frozen = frozen.requires_grad_(False)
+        self.A = torch.randn(rank, frozen.in_features) / 10
+        self.B = torch.zeros(frozen.out_features, rank)
+
+    def forward(self, x):
+        return self.frozen(x) + x @ self.A.T @ self.B.T
+
+
+@wrong("module", "not a layer")
+class TwoLinears(nn.Module):
+    def __init__(self, frozen, rank, alpha):
+        super().__init__()
+        self.frozen, self.factor = frozen.requires_grad_(False), alpha / rank
+        self.A = nn.Linear(frozen.in_features, rank, bias=False)
+        self.B = nn.Linear(rank, frozen.out_features, bias=False)
+        nn.init.zeros_(self.B.weight)
+
+    def forward(self, x):
+        return self.frozen(x) + self.factor * self.B(self.A(x))
 
 
 @right("merge")
