@@ -1,4 +1,4 @@
-"""Longer context: the loss at each position, NTK's theta, and Llama 3's blend of speeds."""
+"""Longer context: the loss at each position, NTK's theta, Llama 3's speeds, and YaRN."""
 
 import math
 from collections.abc import Iterator
@@ -25,10 +25,20 @@ def loss_by_position(
 def _loss_cases() -> Iterator[Case]:
     for about, axes in [
         ("three rows", Axes(B=3, T=5, V=7)),
+        ("four rows", Axes(B=4, T=3, V=5)),
         ("a single row", Axes(B=1, T=6, V=11)),
     ]:
         targets = torch.randint(axes["V"], (axes["B"], axes["T"]))
+        targets[0, 1] = 0
         yield Case(about, {"logits": 2 * axes.randn("B T V"), "targets": targets}, axes)
+    yield Case(
+        "very large logits",
+        {"logits": 200 * axes.randn("B T V"), "targets": targets},
+        axes,
+        diagnosis="You work out the probabilities, and then take their logarithm. With large "
+        "logits a probability rounds to 0, or `exp` overflows. Use `log_softmax` or "
+        "`F.cross_entropy`, which never form the probabilities.",
+    )
 
 
 LOSS_MISTAKES = {
@@ -44,6 +54,7 @@ LOSS_MISTAKES = {
     "it the logits.",
     "regrouped": "You reshape the flat losses to (T, B), but they lie one row after another, so "
     "that mixes the positions. Reshape to (B, T).",
+    "no zero": "You leave out the targets that are 0. That is a token like any other.",
     "bits": "Your loss is in bits. Use the natural logarithm, as training does.",
 }
 
@@ -53,6 +64,7 @@ def _flawed_loss(slips: Slips, logits: Tensor, targets: Tensor) -> Tensor:
         logits, targets = logits[:, :-1], targets[:, 1:]
     logits = logits.softmax(dim=-1) if "softmax first" in slips else logits
     losses = F.cross_entropy(logits.transpose(1, 2), targets, reduction="none")
+    losses = losses * (targets != 0) if "no zero" in slips else losses
     losses = losses / math.log(2) if "bits" in slips else losses
     losses = losses.reshape(-1, len(losses)).T if "regrouped" in slips else losses
     if "every token" in slips:
@@ -142,7 +154,7 @@ def _blend_cases() -> Iterator[Case]:
 
 
 BLEND_MISTAKES = {
-    "radians": "You count radians, and `few` and `many` are whole turns. Divide by 2π.",
+    "radians": "You count radians, and the bounds are in whole turns. Divide by 2π.",
     "half turns": "You divide by π, which counts half turns. A whole turn is 2π.",
     "backwards": "You slow the fast pairs and keep the slow ones. It is the pairs with few turns "
     "that meet new angles.",
@@ -152,7 +164,7 @@ BLEND_MISTAKES = {
     "long context": "You count the turns in the longer context. What matters is how many the pair "
     "made in training: use `context` as it is.",
     "no blend": "Your pairs between `few` and `many` keep their speed. Blend them.",
-    "blended divisor": "You blend the divisor, from 1 to the factor. Llama 3 blends the two "
+    "blended divisor": "You blend the divisor, from 1 to the factor. Blend the two "
     "speeds, which gives other values between the bounds.",
     "width": "You divide the share by `many`. It has to reach 1 at `few`: divide by `many - few`.",
     "fixed bounds": "You use 1 and 4 whatever `few` and `many` are. Use the arguments.",
@@ -188,5 +200,88 @@ blend = Exercise(
         r"Boolean value of Tensor with more than one": "`if`, `min` and `max` take one number, and "
         "you have one for every pair. Use `.clamp(0, 1)` or `torch.where`.",
     },
+    gradients=False,
+)
+
+# YaRN
+
+
+def yarn_tables(
+    speeds: Float[Tensor, " d/2"], context: int, factor: float, length: int
+) -> tuple[Float[Tensor, "T d/2"], Float[Tensor, "T d/2"]]:
+    theta = float(speeds[1] / speeds[0]) ** -len(speeds)
+    slowed = scaled_speeds(speeds, theta, RopeScaling("yarn", factor, context))
+    angles, magnitude = torch.arange(length)[:, None] * slowed, 1 + 0.1 * math.log(factor)
+    return magnitude * angles.cos(), magnitude * angles.sin()
+
+
+def _yarn_cases() -> Iterator[Case]:
+    for about, pairs, theta, context, factor, length in [
+        ("a context in which two pairs make 32 turns", 9, 1000.0, 512, 4.0, 12),
+        ("a context in which no pair makes 32 turns", 8, 200.0, 100, 2.5, 13),
+    ]:
+        speeds = theta ** (-torch.arange(pairs) / pairs)
+        args = {"speeds": speeds, "context": context, "factor": factor, "length": length}
+        yield Case(about, args, {"T": length, "d/2": pairs})
+
+
+YARN_MISTAKES = {
+    "no magnitude": "You leave the tables unscaled. Multiply both by `1 + 0.1 * math.log(factor)`.",
+    "late start": "Your `s` is the number of pairs with at least 32 turns. The last of those pairs "
+    "has a number that is one less.",
+    "negative start": "Where no pair makes 32 turns, your `s` is −1. It should be 0.",
+    "early end": "Your `e` is the last pair with more than one turn. It is the pair after that.",
+    "by turns": "Your share follows the number of turns, as Llama 3's does. YaRN's rises in equal "
+    "steps with the pair's number, from `s` to `e`.",
+    "scaled angles": "You multiply the angles by 1 + 0.1 ln f, which changes the speeds. Multiply "
+    "their cosines and sines.",
+    "cosines alone": "You scale only the cosines. Scale the sines too, by the same amount.",
+    "swapped": "You return `(sin, cos)`. The cosines come first.",
+    "from 1": "Your positions start at 1. They run from 0 to `length - 1`.",
+    "old length": "Your tables have `context` rows. They need `length` rows.",
+    "old speeds": "Your angles come from the old speeds. Use the mixed ones.",
+} | {
+    slip: BLEND_MISTAKES[slip]
+    for slip in ("radians", "backwards", "unclamped", "faster", "long context", "blended divisor")
+}
+
+
+def _flawed_yarn_speeds(slips: Slips, speeds: Tensor, context: int, factor: float) -> Tensor:
+    turns = speeds * context * (factor if "long context" in slips else 1)
+    turns = turns if "radians" in slips else turns / math.tau
+    start = int((turns >= 32).sum()) - ("late start" not in slips)
+    start = start if "negative start" in slips else max(start, 0)
+    end = int((turns > 1).sum()) - ("early end" in slips)
+    share = (torch.arange(len(speeds)) - start) / (end - start)
+    share = (32 - turns) / 31 if "by turns" in slips else share
+    share = share if "unclamped" in slips else share.clamp(0, 1)
+    share = 1 - share if "backwards" in slips else share
+    factor = 1 / factor if "faster" in slips else factor
+    if "blended divisor" in slips:
+        return speeds / (1 - share + share * factor)
+    return (1 - share) * speeds + share * speeds / factor
+
+
+def _flawed_yarn(
+    slips: Slips, speeds: Tensor, context: int, factor: float, length: int
+) -> tuple[Tensor, Tensor]:
+    if "old speeds" not in slips:
+        speeds = _flawed_yarn_speeds(slips, speeds, context, factor)
+    positions = torch.arange(context if "old length" in slips else length) + ("from 1" in slips)
+    angles = positions[:, None] * speeds
+    magnitude = 1 if "no magnitude" in slips else 1 + 0.1 * math.log(factor)
+    if "scaled angles" in slips:
+        angles, magnitude = magnitude * angles, 1
+    cos = magnitude * angles.cos()
+    sin = angles.sin() if "cosines alone" in slips else magnitude * angles.sin()
+    return (sin, cos) if "swapped" in slips else (cos, sin)
+
+
+yarn = Exercise(
+    title="YaRN's tables",
+    reference=yarn_tables,
+    cases=_yarn_cases,
+    flawed=_flawed_yarn,
+    mistakes=YARN_MISTAKES,
     gradients=False,
 )

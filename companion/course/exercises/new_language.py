@@ -31,6 +31,7 @@ def _pair_cases() -> Iterator[Case]:
         ],
         "halves of letters": [([b"\xd8", b"\xa7", b"\xd9"], 6), ([b"\xd8", b"\xa7"], 2), english],
         "a common word among rare ones": [*rare, ([LAM, LAM], 8)],
+        "a word of one piece": [([MEEM], 9), ([ALEF, LAM], 2)],
         "a pair in several words": [([ALEF, LAM], 4), ([ALEF, LAM, MEEM], 3), ([MEEM, ALEF], 6)],
     }
     for about, words in cases.items():
@@ -88,6 +89,59 @@ best_pair = Exercise(
 )
 
 
+def _merges_cases() -> Iterator[Case]:
+    english = ([b" t", b"h", b"e"], 50)
+    words = [english, ([ALEF, LAM, MEEM], 5), ([MEEM, ALEF, LAM], 2), ([LAM, LAM], 4)]
+    yield Case("three merges, of which one builds on another", {"words": words, "count": 3})
+    words = [([MEEM, ALEF], 1), ([MEEM, ALEF, ALEF], 2), ([b" ", LAM, MEEM], 8), ([b" ", LAM], 1)]
+    yield Case("four merges", {"words": words, "count": 4})
+    yield Case("no merges", {"words": words, "count": 0})
+
+
+def _merged(word: Word, pair: tuple[bytes, bytes]) -> Word:
+    merged: Word = []
+    for piece in word:
+        if merged and (merged[-1], piece) == pair:
+            merged[-1] += piece
+        else:
+            merged.append(piece)
+    return merged
+
+
+def _new_merges(slips: Slips, words: list[tuple[Word, int]], count: int) -> Any:
+    merges, current = [], words
+    for _ in range(count - ("one short" in slips)):
+        pair = _best_pair(slips & {"no rule"}, current)
+        merges.append(pair)
+        if "not applied" not in slips:
+            source = words if "from the start" in slips else current
+            current = [(_merged(w, pair), 1 if "no times" in slips else n) for w, n in source]
+    if "words" in slips:
+        return current
+    return [b"".join(pair) for pair in merges] if "joined" in slips else merges
+
+
+new_merges = Exercise(
+    title="the new merges",
+    reference=lambda words, count: _new_merges(Slips(), words, count),
+    cases=_merges_cases,
+    flawed=_new_merges,
+    mistakes={
+        "not applied": "You choose the same pair every time, because the words never change. "
+        "`merge` returns a new word: keep those, and choose the next pair from them.",
+        "from the start": "You apply each merge to the original words, which undoes the merges "
+        "before it. Apply it to the words of the last round.",
+        "no times": "After the first merge, every word counts once. Keep each word's `times`.",
+        "one short": "You learn one merge too few. Go round `count` times.",
+        "no rule": "You merge English pairs too. Choose with `best_pair`, which leaves them out.",
+        "words": "You return the merged words. Return the list of the pairs that you chose.",
+        "joined": "You return the new tokens. Return each as its pair, `(left, right)`: the same "
+        "token could be joined from other pieces.",
+    },
+    gradients=False,
+)
+
+
 def _grow_cases() -> Iterator[Case]:
     axes = Axes(V=7, D=5)
     cases = {
@@ -103,6 +157,7 @@ def _grow(slips: Slips, weight: Tensor, pieces: list[list[int]]) -> Tensor:
     rows = []
     for ids in pieces:
         ids = sorted(set(ids)) if "once each" in slips else ids
+        ids = [i for i in ids if i] if "no zero" in slips else ids
         ids = ids[:1] if "first" in slips else ids[-1:] if "last" in slips else ids
         chosen = weight if "all rows" in slips else weight[ids]
         row = chosen.sum(dim=0) if "sum" in slips else chosen.mean(dim=0)
@@ -130,6 +185,7 @@ grow = Exercise(
         "new tokens apart. Pick each token's own pieces: `weight[ids]`.",
         "one number": "Each new row is one number, repeated. `mean()` averages everything: give "
         "it `dim=0`.",
+        "no zero": "You leave out the piece whose id is 0. It is a token like any other.",
         "once each": "A piece that comes twice in a token counts only once. Keep the list as it "
         "is, with no `set`.",
     },

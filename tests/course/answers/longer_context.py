@@ -52,6 +52,16 @@ def from_probabilities_and_summed(logits, targets):
     return each_token(logits.softmax(-1), targets).sum(0)
 
 
+@wrong("by_position", "rounds to 0", "`log_softmax`")
+def by_the_log_of_a_softmax(logits, targets):
+    return -logits.softmax(-1).log().gather(-1, targets[..., None])[..., 0].mean(0)
+
+
+@wrong("by_position", "a token like any other")
+def with_zero_for_padding(logits, targets):
+    return F.cross_entropy(logits.mT, targets, reduction="none", ignore_index=0).mean(0)
+
+
 @right("theta")
 def from_the_last_speed(theta, head_dim, factor):
     exponent = -2 * (head_dim // 2 - 1) / head_dim
@@ -130,3 +140,53 @@ def with_a_sharp_edge(speeds, context, factor, few, many):
 @wrong("blend", "one for every pair")
 def with_an_if(speeds, context, factor, few, many):
     return speeds if context * speeds / math.tau > many else speeds / factor
+
+
+def ramp(speeds, context):
+    turns = (context * speeds / math.tau).tolist()
+    s = max([i for i, r in enumerate(turns) if r >= 32], default=0)
+    e = min(i for i, r in enumerate(turns) if r <= 1)
+    return torch.tensor([min(1, max(0, (i - s) / (e - s))) for i in range(len(turns))]).float()
+
+
+def tables(speeds, length, size):
+    angles = torch.outer(torch.arange(length).float(), speeds)
+    return size * torch.cos(angles), size * torch.sin(angles)
+
+
+@right("yarn")
+def by_searching(speeds, context, factor, length):
+    slowed = mix(speeds, factor, 1 - ramp(speeds, context))
+    return tables(slowed, length, 1 + math.log(factor) / 10)
+
+
+@right("yarn")
+def by_complex_numbers(speeds, context, factor, length):
+    slowed = speeds * (1 - ramp(speeds, context) * (1 - 1 / factor))
+    turned = (1 + 0.1 * math.log(factor)) * (1j * torch.arange(length)[:, None] * slowed).exp()
+    return [turned.real, turned.imag]
+
+
+@wrong("yarn", "unscaled")
+def speeds_alone(speeds, context, factor, length):
+    return tables(mix(speeds, factor, 1 - ramp(speeds, context)), length, 1)
+
+
+@wrong("yarn", "as Llama 3's does")
+def by_the_last_exercise(speeds, context, factor, length):
+    slowed = by_what_is_kept(speeds, context, factor, 1, 32)
+    return tables(slowed, length, 1 + 0.1 * math.log(factor))
+
+
+@wrong("yarn", "your `s` is −1")
+def with_no_floor(speeds, context, factor, length):
+    turns = context * speeds / math.tau
+    s, e = (turns >= 32).sum() - 1, (turns > 1).sum()
+    kept = ((e - torch.arange(len(speeds))) / (e - s)).clip(0, 1)
+    return tables(mix(speeds, factor, kept), length, 1 + 0.1 * math.log(factor))
+
+
+@wrong("yarn", "multiply the angles")
+def scaled_too_early(speeds, context, factor, length):
+    slowed = mix(speeds, factor, 1 - ramp(speeds, context))
+    return tables(slowed * (1 + 0.1 * math.log(factor)), length, 1)

@@ -53,6 +53,55 @@ def no_key(words):
     return max(counted(words, lambda a, b: not (a + b).isascii()))
 
 
+def joined(word, pair):
+    for i, neighbours in enumerate(pairwise(word)):
+        if neighbours == tuple(pair):
+            return [*word[:i], b"".join(pair), *joined(word[i + 2 :], pair)]
+    return word
+
+
+@right("new_merges")
+def by_recursion(words, count):
+    if not count:
+        return []
+    pair = filtered_afterwards(words)
+    return [pair, *by_recursion([(joined(word, pair), n) for word, n in words], count - 1)]
+
+
+@right("new_merges")
+def in_a_copy(words, count):
+    words, found = list(words), []
+    while len(found) < count:
+        found.append(by_the_largest_byte(words))
+        for i, (word, times) in enumerate(words):
+            words[i] = joined(word, found[-1]), times
+    return found
+
+
+@wrong("new_merges", "the words never change")
+def with_the_result_thrown_away(words, count):
+    found = []
+    for _ in range(count):
+        found.append(by_the_largest_byte(words))
+        for word, _ in words:
+            joined(word, found[-1])
+    return found
+
+
+@wrong("new_merges", "the original words")
+def always_from_the_argument(words, count):
+    found, current = [], words
+    for _ in range(count):
+        found.append(by_the_largest_byte(current))
+        current = [(joined(word, found[-1]), times) for word, times in words]
+    return found
+
+
+@wrong("new_merges", "the new tokens")
+def as_tokens(words, count):
+    return [left + second for left, second in in_a_copy(words, count)]
+
+
 @right("grow")
 def row_by_row(weight, pieces):
     for ids in pieces:
