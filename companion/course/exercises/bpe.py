@@ -1,14 +1,22 @@
-"""BPE by hand: count pairs, merge one, and encode a word by rank."""
+"""BPE by hand: count pairs, merge one, train, and encode a word by rank."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from companion.course.exercise import Case, Exercise, Slips
 from companion.course.exercises._bpe_counting import COUNT_MISTAKES, Word, flawed_count
+from companion.course.exercises._bpe_training import (
+    NEXT_ID,
+    REPEATS,
+    TRAIN_MISTAKES,
+    Pair,
+    Words,
+    flawed_train,
+)
 
-Pair = tuple[bytes, bytes]
 Ranks = Mapping[Pair, int]
 
 
@@ -42,6 +50,9 @@ def _count_cases() -> Iterator[Case]:
         "a word of one piece": {"rain": 6, "i t": 2},
     }.items():
         yield Case(about, {"words": [(_word(word), times) for word, times in words.items()]})
+    yield Case(
+        "no words", {"words": []}, diagnosis="With no words there are no pairs: return `{}`."
+    )
 
 
 count = Exercise(
@@ -194,6 +205,75 @@ merge = Exercise(
     seconds=1,
 )
 
+# Training
+
+
+def train_bpe(words: Words, n_merges: int, alphabet: Word) -> tuple[list[Pair], dict[bytes, int]]:
+    merges: list[Pair] = []
+    ids = {piece: i for i, piece in enumerate(alphabet)}
+    while len(merges) < n_merges and (counts := count_pairs(words)):
+        best = min(counts, key=lambda pair: (-counts[pair], ids[pair[0]], ids[pair[1]]))
+        words = [(merge_pair(word, best), times) for word, times in words]
+        merges.append(best)
+        ids[best[0] + best[1]] = len(ids)
+    return merges, ids
+
+
+def _train_cases() -> Iterator[Case]:
+    def case(about: str, words: dict[str, int], n: int, alphabet: str, diagnosis: str = "") -> Case:
+        spelled = [(_word(" ".join(word)), times) for word, times in words.items()]
+        args = {"words": spelled, "n_merges": n, "alphabet": _word(" ".join(alphabet))}
+        return Case(about, args, diagnosis=diagnosis)
+
+    yield case(
+        "merges that build on each other", {"hat": 4, "at": 3, "hats": 1, "so": 2}, 3, "ahost"
+    )
+    yield case("pairs that tie", {"ab": 2, "cd": 2, "bc": 2, "da": 2}, 2, "cadb")
+    yield case("tied pairs with the same left piece", {"ab": 3, "ad": 3, "ac": 3}, 2, "dcab")
+    yield case("a tie between an old piece and a new one", {"abc": 2, "ab": 3, "dc": 2}, 2, "abcd")
+    yield case("a run of equal pieces", {"zzzzz": 2, "az": 1}, 4, "za")
+    yield case("no merges", {"ab": 2}, 0, "ba")
+    stop = "When no pair is left, stop, and return the merges and the ids that you have so far."
+    yield case("more merges than the words allow", {"abc": 2, "ab": 1}, 5, "abc", stop)
+    yield case("no words", {}, 2, "ab", stop)
+
+
+def _no_merge_comes_twice(answer: Any, case: Case) -> str | None:
+    merges, _ = answer(*case.args.values())
+    pairs = [pair for pair in merges if isinstance(pair, tuple)]
+    return REPEATS if len(set(pairs)) < len(pairs) else None
+
+
+def _ids_follow_the_merges(answer: Any, case: Case) -> str | None:
+    right_merges, right_ids = train_bpe(*case.args.values())
+    merges, ids = answer(*case.args.values())
+    if list(merges) != right_merges or ids == right_ids:
+        return None
+    return (
+        "Your merges are right, but `ids` is not. It is a dict from each piece to its id: first "
+        f"the alphabet, in order from 0, then `left + right` for each merge. {NEXT_ID}"
+    )
+
+
+train = Exercise(
+    title="training BPE",
+    reference=train_bpe,
+    cases=_train_cases,
+    flawed=partial(flawed_train, count_pairs, merge_pair),
+    mistakes=TRAIN_MISTAKES,
+    errors={
+        r"(min|max)\(\) (arg is an empty|iterable argument is empty)": "There is no pair to choose "
+        "from. Once every word is one piece, the counts are empty: test for that, and stop.",
+        r"^KeyError: b'": "You look up a piece that has no id. Start `ids` from the alphabet, and "
+        "add each new piece, `left + right`, as soon as you make it: it can be half of a pair.",
+        r"^ValueError: b'.*is not in list": "You look for a piece in a list that lacks it. A "
+        "merged piece is not in the alphabet, so look its id up in `ids`.",
+    },
+    properties=[_no_merge_comes_twice, _ids_follow_the_merges],
+    gradients=False,
+    seconds=1,
+)
+
 # Encoding
 
 
@@ -219,6 +299,11 @@ def _encode_cases() -> Iterator[Case]:
     }.items():
         ranks = {_pair(pair): rank for rank, pair in enumerate(merges.split(","))}
         yield Case(about, {"word": _word(word), "ranks": ranks})
+    yield Case(
+        "no merges at all",
+        {"word": _word("s k y"), "ranks": {}},
+        diagnosis="When `ranks` is empty, no merge applies: return the pieces as they are.",
+    )
     many = [*((b"#", str(i).encode()) for i in range(1200)), _pair("o x")]
     yield Case(
         "a merge that was learned late",

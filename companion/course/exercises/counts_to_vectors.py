@@ -26,6 +26,10 @@ def _texts() -> Iterator[Case]:
     yield Case("pairs of tokens", {"tokens": TEXT, "n": 2})
     yield Case("runs of three tokens", {"tokens": TEXT, "n": 3})
     yield Case("single tokens", {"tokens": TEXT, "n": 1})
+    yield Case("an odd number of tokens", {"tokens": TEXT[:7], "n": 2})
+    too_short = "A text of fewer than n tokens holds no n-gram: return `{}`."
+    yield Case("a text that is too short", {"tokens": TEXT[:2], "n": 3}, diagnosis=too_short)
+    yield Case("an empty text", {"tokens": [], "n": 2}, diagnosis=too_short)
 
 
 def _flawed_count(slips: Slips, tokens: list[str], n: int) -> dict[Any, Any]:
@@ -90,6 +94,12 @@ def _lookups() -> Iterator[Case]:
         ("a context that is not in the table", "blue", "hat", 0.5),
     ]:
         yield Case(about, {"table": table, "context": (context,), "word": word, "V": 11, "k": k})
+    yield Case(
+        "the empty context of n = 1",
+        {"table": {(): {"hat": 5, "red": 2}}, "context": (), "word": "hat", "V": 11, "k": 0.5},
+        diagnosis="When n is 1 the context is `()`, which Python counts as false. Look it up like "
+        "any other.",
+    )
 
 
 def _flawed_chance(
@@ -107,7 +117,7 @@ def _flawed_chance(
 
 
 chance = Exercise(
-    title="the smoothed chance",
+    title="the smoothed probability",
     reference=_chance,
     cases=_lookups,
     flawed=_flawed_chance,
@@ -180,8 +190,8 @@ pair_loss = Exercise(
         "mean of impostors": "You average over the K impostors. Each is a guess of its own, so add "
         "their surprises, and average only over B.",
         "sign": "You left out the minus sign, so training would make the guesses worse.",
-        "sum": "You add up the rounds of the batch. Take their mean.",
-        "each row": "You return a loss for each round. Return one number, their mean.",
+        "sum": "You add up the examples of the batch. Take their mean.",
+        "each row": "You return a loss for each example. Return one number, their mean.",
         "minus outside": "Your minus sign for the impostors is outside the logarithm, so the loss "
         "can fall without limit. It belongs on the score: `F.logsigmoid(-score)`.",
         "sum first": "You add the impostors' scores before the sigmoid, so a low one can hide a "

@@ -63,6 +63,12 @@ def _marks() -> Iterator[Case]:
     yield Case("stretches of 2", {"right": right, "k": 2})
     yield Case("stretches of 4", {"right": right, "k": 4})
     yield Case("single tokens", {"right": right, "k": 1})
+    yield Case("stretches of 3, in rows of 8", {"right": right[:, :8], "k": 3})
+    yield Case(
+        "no stretch that is all right",
+        {"right": right, "k": 9},
+        diagnosis="When k is T, each row is one stretch. If none is all right, return 0.",
+    )
 
 
 def _flawed_exact_match(slips: Slips, right: Tensor, k: int) -> float:
@@ -82,7 +88,7 @@ def _flawed_exact_match(slips: Slips, right: Tensor, k: int) -> float:
 
 
 exact_match = Exercise(
-    title="all-or-nothing marking",
+    title="exact match",
     reference=lambda right, k: right.unfold(1, k, 1).all(dim=-1).float().mean().item(),
     cases=_marks,
     flawed=_flawed_exact_match,
@@ -92,10 +98,10 @@ exact_match = Exercise(
         "across rows": "Your stretches run from the end of one row into the next, which is another "
         "text. Keep each within its row.",
         "any": "You pass a stretch if any of its tokens is right. All of them must be.",
-        "part marks": "You give part marks, by averaging within a stretch. Use `all` first.",
+        "part marks": "You give partial credit, by averaging within a stretch. Use `all` first.",
         "power": "You raise the share of right tokens to the power k. That assumes that they are "
         "independent, and easy tokens come in runs. Count the real stretches.",
-        "first only": "You mark only the first k tokens of each row. Try every starting place.",
+        "first only": "You score only the first k tokens of each row. Try every starting place.",
         "by tokens": "You divide by the number of tokens. Divide by the number of stretches.",
         "count": "You return how many stretches are right. Divide by how many there are.",
     },

@@ -27,8 +27,10 @@ def _fallback_cases() -> Iterator[Case]:
         "an unknown character of one byte": ("Zoo", "o"),
         "an unknown newline": ("a\nb", "ab"),
         "only known characters": ("a bee", "abe "),
+        "the byte 0": ("a\0", "a"),
     }.items():
         yield Case(about, {"text": text, "vocab": set(vocab)})
+    yield Case("an empty text", {"text": "", "vocab": {"a"}}, diagnosis="An empty text gives `[]`.")
 
 
 def _flawed_byte(slips: Slips, byte: int) -> Any:

@@ -10,6 +10,16 @@ def _texts() -> Iterator[Case]:
     yield Case("six tokens", {"ids": [41, 7, 93, 18, 65, 20]})
     yield Case("a text in which a token comes twice", {"ids": [5, 80, 5, 33]})
     yield Case("two tokens", {"ids": [12, 9]})
+    yield Case("three tokens", {"ids": [70, 2, 31]})
+    yield Case(
+        "a text that holds the id 0",
+        {"ids": [0, 14, 0, 6]},
+        diagnosis="The id 0 is a token like any other, but Python counts it as false. Do not test "
+        "a token with `if`, `and` or `or`.",
+    )
+    yield Case(
+        "one token", {"ids": [12]}, diagnosis="One token leaves nothing to guess: return `[]`."
+    )
 
 
 def _flawed_guesses(slips: Slips, ids: list[int]) -> Sequence[object]:

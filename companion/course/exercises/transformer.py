@@ -20,6 +20,7 @@ def _positions(T: int, D: int) -> Tensor:
 def _tables() -> Iterator[Case]:
     yield Case("five positions", {"T": 5, "D": 8}, Axes(T=5, D=8))
     yield Case("more positions than columns", {"T": 19, "D": 6}, Axes(T=19, D=6))
+    yield Case("an even number of positions", {"T": 4, "D": 10}, Axes(T=4, D=10))
 
 
 def _flawed_positions(slips: Slips, T: int, D: int) -> Tensor:
@@ -46,14 +47,14 @@ positions = Exercise(
     mistakes={
         "halves": "You put all the sines first, and then all the cosines. A model could learn from "
         "that too, but here they take turns: sines go in the even columns.",
-        "bare i": "Your exponent is i / D, so the slow hands are too fast. It should be 2i / D.",
+        "bare i": "Your exponent is i / D, so the slow angles grow too fast. It should be 2i / D.",
         "doubled twice": "Your exponent is 4i / D. An even column's number is already 2i, so do "
         "not double it again.",
         "own angle": "Your cosine has a different angle from the sine beside it. Columns 2i and "
-        "2i + 1 describe one hand, so both use the exponent 2i / D.",
+        "2i + 1 describe one angle, so both use the exponent 2i / D.",
         "swapped": "Your cosines are in the even columns. The sine comes first.",
         "from 1": "You count the positions from 1. The first row is position 0.",
-        "multiplied": "You multiply by the power of 10000, so the hands get faster. Divide by it.",
+        "multiplied": "You multiply by the power of 10000, so later angles grow faster. Divide.",
         "thousand": "Your base is 1000. It should be 10000.",
     },
 )
@@ -68,6 +69,7 @@ def _prefixes() -> Iterator[Case]:
     yield Case("a prefix of three tokens", {"T": 6, "prefix": 3})
     yield Case("no prefix", {"T": 4, "prefix": 0})
     yield Case("a text that is all prefix", {"T": 5, "prefix": 5})
+    yield Case("one token", {"T": 1, "prefix": 0})
 
 
 def _flawed_mask(slips: Slips, T: int, prefix: int) -> Tensor:
@@ -183,4 +185,98 @@ decoder_block = Exercise(
         r"missing 1 required positional argument: 'read'": "An attention layer needs to be told "
         "what to read. For self-attention that is `x` again: `own(x, x, causal)`.",
     },
+)
+
+
+def _translator(V: int) -> Layer:
+    """A stand-in for the lesson's model. Its scores depend on the source and on all before."""
+    embedding, scores = torch.randn(V, 16), torch.randn(16, V)
+
+    def model(source: Tensor, written: Tensor) -> Tensor:
+        x = embedding[written].cumsum(dim=1) + embedding[source].mean(dim=1, keepdim=True)
+        return (3 * x).sin() @ scores
+
+    return model
+
+
+def _beginnings() -> Iterator[Case]:
+    def case(about: str, axes: Axes, steps: int, diagnosis: str = "") -> Case:
+        B, V = axes["B"], axes["V"]
+        source, written = (torch.randint(V, (B, axes[letter])) for letter in "ST")
+        written[0, 0] = 0
+        args = {"model": _translator(V), "source": source, "written": written, "steps": steps}
+        return Case(about, args, axes, diagnosis=diagnosis)
+
+    yield case("two tokens written, and four to add", Axes(B=3, T=2, S=7, V=9), 4)
+    yield case("one token written, and three to add", Axes(B=2, T=1, S=6, V=5), 3)
+    yield case(
+        "a batch of one text",
+        Axes(B=1, T=2, S=4, V=7),
+        3,
+        "Your code fails on a batch of one. A bare `squeeze()` removes every axis of size 1, the "
+        "batch's too.",
+    )
+    yield case(
+        "no steps", Axes(B=3, T=2, S=7, V=9), 0, "With no steps to take, return `written` as it is."
+    )
+
+
+def _greedy(model: Layer, source: Tensor, written: Tensor, steps: int) -> Tensor:
+    for _ in range(steps):
+        likeliest = model(source, written)[:, -1].argmax(dim=-1, keepdim=True)
+        written = torch.cat([written, likeliest], dim=1)
+    return written
+
+
+def _flawed_greedy(
+    slips: Slips, model: Layer, source: Tensor, written: Tensor, steps: int
+) -> Tensor:
+    T, start = written.shape[1], written
+    steps += ("one more" in slips) - ("one fewer" in slips) - T * ("total length" in slips)
+    for step in range(min(steps, 1) if "early return" in slips else steps):
+        shown = start if "stale" in slips else written[:, -1:] if "last token" in slips else written
+        scores = model(shown, source) if "swapped" in slips else model(source, shown)
+        scores = scores[:, 0 if "first position" in slips else step if "step" in slips else -1]
+        new = (-scores if "lowest" in slips else scores).argmax(dim=-1, keepdim=True)
+        if "first row" in slips:
+            new = new[:1].expand_as(new)
+        written = torch.cat([new, written] if "in front" in slips else [written, new], dim=1)
+    return written[:, T:] if "only new" in slips else written
+
+
+greedy = Exercise(
+    title="greedy decoding",
+    reference=_greedy,
+    cases=_beginnings,
+    flawed=_flawed_greedy,
+    mistakes={
+        "only new": "You return only the new tokens. Return `written` with them on its end.",
+        "last token": "You give the model only the newest token. It remembers nothing between "
+        "calls, so give it all that has been written.",
+        "stale": "The model never sees the tokens that you add, so it repeats one guess. Call it "
+        "each time round, on the longer text.",
+        "first position": "You take the scores at the first position. Those for the next token are "
+        "at the last: `scores[:, -1]`.",
+        "step": "You take the scores at position `step`, which is the last only if `written` began "
+        "with one token. Use `scores[:, -1]`.",
+        "early return": "You add only one token. Is `return` inside the loop?",
+        "one fewer": "You add one token too few. Add `steps` of them.",
+        "one more": "You add one token too many. Add `steps` of them.",
+        "total length": "You stop when the whole text has `steps` tokens. `steps` counts only the "
+        "new ones.",
+        "swapped": "You call the model with its arguments swapped. It is `model(source, written)`.",
+        "lowest": "You take the token with the lowest score. Use `argmax`.",
+        "first row": "Every text gets the first text's token. Choose one for each row.",
+        "in front": "You put each new token in front of the text. It goes on the end.",
+    },
+    errors={
+        r"same number of dimensions": "`torch.cat` needs both tensors to have two axes. Take the "
+        "scores at the last position, `scores[:, -1]`, and keep the ids as a column, with "
+        "`keepdim=True`.",
+        r"Sizes of tensors must match except in dimension 0": "You join along the batch, which is "
+        "what `torch.cat` does by default. The tokens lie along `dim=1`.",
+        r"tensors used as indices must be": "The model needs ids, and gets other numbers. `max` "
+        "gives the highest score, and `argmax` gives its token's id.",
+    },
+    gradients=False,
 )

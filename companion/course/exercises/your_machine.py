@@ -13,6 +13,7 @@ def _machines() -> Iterator[Case]:
     yield case("a GPU of 8 GB", 8_000_000_000, 83_000_000, 140_000_000)
     yield case("a GPU of 24 GB", 24_000_000_000, 215_000_000, 470_000_000)
     yield case("rows that fill the memory exactly", 2_000_000_000, 100_000_000, 80_000_000)
+    yield case("room for the model, and not for a row", 2_000_000_000, 120_000_000, 90_000_000)
     yield case("a model that is too large", 8_000_000_000, 700_000_000, 900_000_000)
 
 

@@ -114,6 +114,118 @@ def merge_without_a_bound(word, pair):
     return [p for i, p in enumerate(word) if (p, word[i + 1]) != pair]
 
 
+def merged(words, pair):
+    return [(merge_on_a_stack(word, pair), times) for word, times in words]
+
+
+@right("train")
+def train_with_a_list_of_pieces(words, n_merges, alphabet):
+    vocab, merges = list(alphabet), []
+    while len(merges) < n_merges and any(len(word) > 1 for word, _ in words):
+        counts = count_by_index(words)
+        tied = [pair for pair, n in counts.items() if n == max(counts.values())]
+        left, right = sorted(tied, key=lambda pair: [vocab.index(piece) for piece in pair])[0]
+        vocab.append(left + right)
+        merges.append((left, right))
+        words = merged(words, (left, right))
+    return merges, {piece: vocab.index(piece) for piece in sorted(vocab)}
+
+
+@right("train")
+def train_by_recursion(words, n_merges, alphabet):
+    ids, counts = dict(zip(alphabet, range(len(alphabet)), strict=True)), count_by_repeating(words)
+    if n_merges == 0 or not counts:
+        return [], ids
+    *_, pair = max((n, -ids[a], -ids[b], (a, b)) for (a, b), n in counts.items())
+    later, ids = train_by_recursion(merged(words, pair), n_merges - 1, [*alphabet, b"".join(pair)])
+    return [pair, *later], ids
+
+
+def by_the_rule(counts, ids):
+    return min(counts, key=lambda pair: (-counts[pair], *(ids[piece] for piece in pair)))
+
+
+def train_with(words, n_merges, alphabet, choose=by_the_rule, update=merged, number=len):
+    merges, ids = [], {piece: i for i, piece in enumerate(alphabet)}
+    for _ in range(n_merges):
+        if counts := count_by_index(words):
+            merges.append(choose(counts, ids))
+            ids.setdefault(b"".join(merges[-1]), number(ids))
+            words = update(words, merges[-1])
+    return merges, ids
+
+
+@wrong("train", "counted first")
+def train_by_most_common(*given):
+    return train_with(*given, choose=lambda counts, _: Counter(counts).most_common(1)[0][0])
+
+
+@wrong("train", "the pieces themselves")
+def train_with_ties_by_spelling(*given):
+    return train_with(*given, choose=lambda counts, _: min(counts, key=lambda p: (-counts[p], p)))
+
+
+@wrong("train", "the highest ids")
+def train_by_max(*given):
+    def choose(counts, ids):
+        return max(counts, key=lambda pair: (counts[pair], ids[pair[0]], ids[pair[1]]))
+
+    return train_with(*given, choose=choose)
+
+
+@wrong("train", "wins again and again")
+def train_and_forget(*given):
+    return train_with(*given, update=lambda words, _: words)
+
+
+@wrong("train", "leave a gap")
+def train_with_ids_from_one(*given):
+    return train_with(*given, number=lambda ids: len(ids) + 1)
+
+
+@wrong("train", "from 256", "counted first")
+def train_as_if_on_bytes(words, n_merges, alphabet):
+    def number(ids):
+        return 256 + len(ids) - len(alphabet)
+
+    return train_with(words, n_merges, alphabet, lambda c, _: max(c, key=c.get), number=number)
+
+
+@wrong("train", "merges are right, but `ids` is not")
+def train_and_return_a_list(*given):
+    merges, ids = train_with(*given)
+    return merges, list(ids)
+
+
+@wrong("train", "no pair to choose")
+def train_past_the_last_pair(words, n_merges, alphabet):
+    merges, ids = [], {piece: i for i, piece in enumerate(alphabet)}
+    for _ in range(n_merges):
+        merges.append(by_the_rule(count_by_index(words), ids))
+        ids[b"".join(merges[-1])] = len(ids)
+        words = merged(words, merges[-1])
+    return merges, ids
+
+
+@wrong("train", "has no id")
+def train_with_pairs_as_keys(words, n_merges, alphabet):
+    merges, ids = [], {piece: i for i, piece in enumerate(alphabet)}
+    while len(merges) < n_merges and (counts := count_by_index(words)):
+        merges.append(by_the_rule(counts, ids))
+        ids[merges[-1]] = len(ids)
+        words = merged(words, merges[-1])
+    return merges, ids
+
+
+@wrong("train", "modifies its input `words`")
+def train_in_place(*given):
+    def update(words, pair):
+        words[:] = merged(words, pair)
+        return words
+
+    return train_with(*given, update=update)
+
+
 @right("encode")
 def encode_by_replaying(word, ranks):
     for pair in ranks:

@@ -102,6 +102,11 @@ def gives_up(table, context, word, V, k):
     return (table[context].get(word, 0) + k) / (sum(table[context].values()) + k * V)
 
 
+@wrong("chance", "counts as false")
+def takes_no_context_for_a_new_one(table, context, word, V, k):
+    return by_a_loop(table, context, word, V, k) if context else 1 / V
+
+
 @right("pair_loss")
 def as_a_classifier(word, neighbour, impostors):
     scores = torch.einsum("bd,bkd->bk", word, torch.cat([neighbour[:, None], impostors], dim=1))
@@ -130,6 +135,12 @@ def two_means(word, neighbour, impostors):
 def everyone_is_real(word, neighbour, impostors):
     real, fake = scores_of(word, neighbour, impostors)
     return (-F.logsigmoid(real) - F.logsigmoid(fake).sum(1)).mean()
+
+
+@wrong("pair_loss", "`F.logsigmoid`")
+def one_minus_the_sigmoid(word, neighbour, impostors):
+    real, fake = scores_of(word, neighbour, impostors)
+    return -(torch.log(real.sigmoid() + 1e-9) + torch.log(1 - fake.sigmoid() + 1e-9).sum(1)).mean()
 
 
 @wrong("pair_loss", "rounds to 0 or 1")

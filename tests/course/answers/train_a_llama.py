@@ -44,6 +44,14 @@ def without_a_copy(ids):
     return pairs
 
 
+@wrong("guesses", "id 0 is a token")
+def stops_at_a_false_token(ids):
+    pairs, rest = [], iter(ids[1:])
+    while token := next(rest, None):
+        pairs.append((ids[: len(pairs) + 1], token))
+    return pairs
+
+
 @right("loss")
 def by_statistics(chances):
     return statistics.mean(math.log(1 / p) for p in chances)

@@ -119,3 +119,63 @@ def reads_nothing(x, memory, causal, own, cross, mlp):
     x = x + own(x, allowed=causal)
     x = x + cross(x, memory)
     return x + mlp(x)
+
+
+@right("greedy")
+def into_a_buffer(model, source, written, steps):
+    B, T = written.shape
+    out = torch.zeros(B, T + steps, dtype=torch.long)
+    out[:, :T] = written
+    for t in range(T, T + steps):
+        out[:, t] = model(source, out[:, :t]).softmax(-1).max(-1).indices[:, t - 1]
+    return out
+
+
+@right("greedy")
+def text_by_text(model, source, written, steps):
+    texts = written.tolist()
+    for row, text in zip(source, texts, strict=True):
+        for _ in range(steps):
+            text.append(int(model(row[None], torch.tensor([text]))[0, -1].argmax()))
+    return torch.tensor(texts)
+
+
+@wrong("greedy", "only the newest token")
+def feeds_back_one_token(model, source, written, steps):
+    columns = list(written.split(1, dim=1))
+    for _ in range(steps):
+        columns.append(model(source, columns[-1]).argmax(-1))
+    return torch.hstack(columns)
+
+
+@wrong("greedy", "only the new tokens")
+def drops_the_start(model, source, written, steps):
+    return into_a_buffer(model, source, written, steps)[:, written.shape[1] :]
+
+
+@wrong("greedy", "position `step`")
+def indexes_by_the_step(model, source, written, steps):
+    for i in range(steps):
+        written = torch.column_stack([written, model(source, written)[:, i].argmax(1)])
+    return written
+
+
+@wrong("greedy", "`keepdim=True`")
+def joins_a_flat_tensor(model, source, written, steps):
+    for _ in range(steps):
+        written = torch.cat([written, model(source, written)[:, -1].argmax(-1)], dim=1)
+    return written
+
+
+@wrong("greedy", "along the batch")
+def joins_downwards(model, source, written, steps):
+    for _ in range(steps):
+        written = torch.cat([written, model(source, written)[:, -1:].argmax(-1)])
+    return written
+
+
+@wrong("greedy", "`argmax` gives")
+def appends_the_score(model, source, written, steps):
+    for _ in range(steps):
+        written = torch.cat([written, model(source, written)[:, -1:].amax(-1)], dim=1)
+    return written
