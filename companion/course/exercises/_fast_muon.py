@@ -1,4 +1,4 @@
-"""The cases and mistakes of the Newton–Schulz exercise in "Make it fast"."""
+"""The cases and mistakes of the Newton–Schulz exercise in "Muon"."""
 
 from collections.abc import Iterator
 

@@ -10,6 +10,20 @@ from companion.course.axes import Axes
 from companion.course.exercise import Case, Exercise, Slips
 from companion.course.exercises._ranks import HANG, Collective, from_the_left, summed, together
 
+_NO_RANK = (
+    "Every rank starts by sending the chunk with the same number, as if `rank` did not matter. "
+    "Each must start with a different one, such as chunk `rank`, so that each sum goes round once."
+)
+_DIRECTION = (
+    "You step the wrong way round the ring: your next chunk is the one that rank + 1 has just "
+    "sent. What arrives comes from rank − 1, so go on with the chunk that it sent. If you start "
+    "at chunk `rank`, the numbers go down."
+)
+_SECOND_DIRECTION = (
+    "Your second lap steps the wrong way round the ring. Chunks still arrive from rank − 1, so "
+    "their numbers go down, as in the first lap."
+)
+
 
 def _ring(chunks: list[Tensor], rank: int, swap: Collective) -> list[Tensor]:
     N, chunks = len(chunks), list(chunks)
@@ -33,9 +47,46 @@ def _run_ring(answer: Any, held: Tensor) -> tuple[Any, list[list[Tensor]]]:
 
 
 def _observe_ring(answer: Any, held: Tensor) -> Tensor | None:
-    """What each rank ends with, by rank and by chunk."""
-    results, _ = _run_ring(answer, held)
-    return results and torch.stack([torch.stack(list(chunks)) for chunks in results])
+    """What each rank ends with, by rank and by chunk.
+
+    A ring may start at any chunk. We renumber the chunks so that rank 0 starts at chunk 0, and
+    then a slip gives the same result wherever the ring starts.
+    """
+    _, turns = _run_ring(answer, held)
+    first = [c for c, chunk in enumerate(held[0]) if turns and torch.equal(chunk, turns[0][0])]
+    shift = first[0] if first else 0
+    results, _ = _run_ring(answer, held.roll(shift, 1))
+    return results and torch.stack([torch.stack(list(c)) for c in results]).roll(-shift, 1)
+
+
+def _follows_the_ring(answer: Any, case: Case) -> str | None:
+    """Name a wrong ring by its first messages, whatever it does after them."""
+    N = case.axes["N"]
+    held = torch.eye(N * N).view(N, N, -1)  # so a message shows whose chunks were added into it
+    results, turns = _run_ring(answer, held)
+    if N < 3 or not results or not turns or any(x.shape != (N * N,) for t in turns for x in t):
+        return None
+    if all(torch.equal(torch.stack(list(chunks)), held.sum(dim=0)) for chunks in results):
+        return None
+
+    def own_chunks(turn: int) -> list[int]:
+        """For each rank, the number of the one chunk of its own in its message, or -1."""
+        found = [x.view(N, N)[rank].nonzero() for rank, x in enumerate(turns[turn])]
+        return [int(chunks) if len(chunks) == 1 else -1 for chunks in found]
+
+    first = own_chunks(0)
+    if len(set(first)) == 1 and first[0] >= 0:
+        return _NO_RANK
+    if len(turns) > 1 and min(first) >= 0 and own_chunks(1) == first[1:] + first[:1]:
+        return _DIRECTION
+    finished = held.sum(dim=0).tolist()
+    if len(turns) >= N and all(x.tolist() in finished for x in turns[N - 1]):
+        return (
+            "Your first lap is right, and the second starts with the finished chunk. After that "
+            "it goes wrong. Step the same way as in the first lap: what arrives has the number of "
+            "the chunk that your neighbour sent. Store it there, and send it on."
+        )
+    return None
 
 
 def _sends_no_more_than_it_must(answer: Any, case: Case) -> str | None:
@@ -51,19 +102,21 @@ def _sends_no_more_than_it_must(answer: Any, case: Case) -> str | None:
 
 def _flawed_ring(slips: Slips, chunks: list[Tensor], rank: int, swap: Collective) -> list[Tensor]:
     N, chunks = len(chunks), list(chunks)
-    way = 1 if "direction" in slips else -1
+    rank = 0 if "no rank" in slips else rank
 
-    def lap(start: int, turns: int, add: bool) -> None:
+    def lap(start: int, turns: int, add: bool, way: int, arrives: int = -1) -> None:
         for turn in range(turns):
             sent = start if "same chunk" in slips else start + way * turn
-            place = sent if "wrong place" in slips else sent - 1
+            place = sent if "wrong place" in slips else sent + arrives
             arrived = swap(chunks[sent % N])
             chunks[place % N] = chunks[place % N] + arrived if add else arrived
 
     turns = N if "long laps" in slips else N - 2 if "short laps" in slips else N - 1
-    lap(rank, turns, add=True)
+    lap(rank, turns, add=True, way=1 if "direction" in slips else -1)
     if "one lap" not in slips:
-        lap(rank if "second start" in slips else rank + 1, turns, add="adds twice" in slips)
+        start = rank if "second start" in slips else rank + 1
+        way = 1 if slips & {"direction", "second mirrored"} else -1
+        lap(start, turns, "adds twice" in slips, way, 1 if "second mirrored" in slips else -1)
     return [chunk / N for chunk in chunks] if "mean" in slips else chunks
 
 
@@ -79,14 +132,16 @@ ring = Exercise(
         "adds twice": "Your second lap adds. What arrives then is already the whole sum, with "
         "this rank's part in it, so it should replace the chunk.",
         "second start": "Each chunk ends as one rank's own, with nothing added. Either your first "
-        "lap replaces where it should add, or your second starts with chunk `rank` again and "
-        "overwrites the sums. The finished chunk is `(rank + 1) % N`.",
+        "lap replaces where it should add, or your second starts with the same chunk as the first "
+        "and overwrites the sums. The finished chunk is the last that arrived: if you began with "
+        "chunk `rank`, it is `(rank + 1) % N`.",
         "wrong place": "You put what arrives in the place of the chunk that you sent. Your "
         "neighbour's number is one lower, and so is the number of the chunk that it sent.",
         "same chunk": "You send the same chunk at every turn. Send on the one that has just "
         "arrived, so that the sum keeps growing.",
-        "direction": "The number of the chunk that you send goes up at each turn. It should go "
-        "down, since what has just arrived is one lower than what you sent.",
+        "no rank": _NO_RANK,
+        "direction": _DIRECTION,
+        "second mirrored": _SECOND_DIRECTION,
         "long laps": "Your laps have N turns, so a chunk comes home and is counted again. It "
         "needs N − 1 to visit the other ranks.",
         "short laps": "Your laps have N − 2 turns, so each chunk misses a rank. It needs N − 1.",
@@ -100,7 +155,7 @@ ring = Exercise(
         r"send only a tensor": "Give `swap` one chunk, such as `chunks[i]`: not its number, and "
         "not the list.",
     },
-    properties=[_sends_no_more_than_it_must],
+    properties=[_follows_the_ring, _sends_no_more_than_it_must],
     gradients=False,
 )
 

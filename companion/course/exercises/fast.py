@@ -1,4 +1,4 @@
-"""The exercises of "Make it fast"."""
+"""The exercises of "Make it fast", and Newton–Schulz, which is in "Muon"."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +11,93 @@ from companion.course.axes import Axes
 from companion.course.crashes import Operations
 from companion.course.exercise import Case, Exercise, Slips
 from companion.course.exercises import _fast_muon as muon
+
+
+def _races() -> Iterator[Case]:
+    yield Case("two rivals and three rounds", {"rivals": [1.0, 4.0], "rounds": 3})
+    yield Case("three rivals and two rounds", {"rivals": [2.0, 7.0, 3.0], "rounds": 2})
+    yield Case("one rival and one round", {"rivals": [5.0], "rounds": 1})
+
+
+def _observe_race(answer: Any, rivals: list[float], rounds: int) -> Any:
+    """On a machine that slows with every call, and takes 100 seconds more for a rival's first."""
+    calls: list[float] = []
+    clock, looks = 1000.0, 0
+
+    def work(rival: float) -> None:
+        nonlocal clock
+        clock += rival + len(calls) / 8 + 100 * (rival not in calls)
+        calls.append(rival)
+
+    def now() -> float:
+        nonlocal looks
+        looks += 1
+        return clock
+
+    times = answer(work, rivals, rounds, now)
+    if not looks:
+        raise ValueError("The clock was never read.")
+    return times.tolist() if isinstance(times, Tensor) else times
+
+
+def _flawed_race(
+    slips: Slips,
+    work: Callable[[Any], Any],
+    rivals: list[Any],
+    rounds: int,
+    now: Callable[[], float],
+) -> list[list[float]]:
+    spare = 0 if slips & {"no warm-up", "warms one", "warms each first"} else 1
+    turns = range(rounds + (0 if "one short" in slips else spare))
+    order = [(i, turn) for turn in turns for i in range(len(rivals))]
+    for rival in rivals if "warms each first" in slips else rivals[: "warms one" in slips]:
+        work(rival)
+    times: list[list[float]] = [[] for _ in rivals]
+    began = now()
+    for i, turn in sorted(order) if slips & {"no turns", "warms each first"} else order:
+        if "one start" not in slips and not ("start of the round" in slips and i):
+            began = now()
+        work(rivals[i])
+        if turn >= spare or "keeps the first" in slips:
+            times[i].append(began - now() if "negative" in slips else now() - began)
+    if "one list" in slips:
+        return [[t for row in zip(*times, strict=True) for t in row]] * len(rivals)
+    return [list(row) for row in zip(*times, strict=True)] if "by round" in slips else times
+
+
+_TURNS = (
+    "You finish all of one rival's rounds before the next rival starts, so a machine that slows "
+    "down favours the first. Put the loop over the rounds outside."
+)
+
+take_turns = Exercise(
+    title="a fair benchmark",
+    reference=lambda *args: _flawed_race(Slips(), *args),
+    cases=_races,
+    observe=_observe_race,
+    flawed=_flawed_race,
+    mistakes={
+        "no warm-up": "You time each rival's first call, which is slow. Call each once beforehand.",
+        "no turns": _TURNS,
+        "warms each first": _TURNS,
+        "keeps the first": "You return the warm-up round with the others. Leave it out.",
+        "one short": "You count the warm-up as one of the rounds. Time `rounds` more after it.",
+        "warms one": "You warm up only the first rival. Each has its own slow first call.",
+        "by round": "You return a list for each round. Return a list for each rival.",
+        "one start": "You read the starting time once, so your times keep growing. Read it just "
+        "before each call.",
+        "start of the round": "You read the starting time once in a round, so a rival's time "
+        "includes those before it. Read it just before each call.",
+        "one list": "All your rivals share one list, as `[[]] * n` makes them. Make a new list for "
+        "each: `[[] for _ in rivals]`.",
+        "negative": "Your times are negative. Take the start from the end.",
+    },
+    errors={
+        "clock was never read": "You never call `now()`. Use it as your clock: it waits for a GPU "
+        "to finish, and Python's own clocks do not.",
+        r"'float' object is not callable": "A rival is not a function. Run it with `work(rival)`.",
+    },
+)
 
 
 def _timed_steps() -> Iterator[Case]:

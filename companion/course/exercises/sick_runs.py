@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator
 
 from companion.course.exercise import Case, Exercise, Slips
+from companion.course.exercises import _sick_runs_diagnosis as diagnosis
 
 
 def _curves() -> Iterator[Case]:
@@ -11,6 +12,11 @@ def _curves() -> Iterator[Case]:
     yield Case("a curve with one freak batch", {"values": losses, "window": 3})
     yield Case("a window of four", {"values": [3.0, 9.5, 1.5, 7.0, 2.5, 8.0, 0.5], "window": 4})
     yield Case("a window longer than the curve", {"values": [5.0, 2.0, 4.5], "window": 9})
+    yield Case(
+        "a run that has logged nothing yet",
+        {"values": [], "window": 3},
+        diagnosis="With no values there is nothing to smooth. Return an empty list.",
+    )
 
 
 def _flawed_smooth(slips: Slips, values: list[float], window: int) -> list[float]:
@@ -84,6 +90,11 @@ def _readings() -> Iterator[Case]:
     ]:
         steps = [25 * i for i in range(len(losses))]
         yield Case(about, {"steps": steps, "val_losses": losses, "patience": patience})
+    yield Case(
+        "a single reading",
+        {"steps": [40], "val_losses": [3.0], "patience": 2},
+        diagnosis="A single reading is both the last and the best. Return its step twice.",
+    )
 
 
 def _early_stop(steps: list[int], val_losses: list[float], patience: int) -> tuple[int, int]:
@@ -100,7 +111,7 @@ def _flawed_early_stop(
     slips: Slips, steps: list[int], val_losses: list[float], patience: int
 ) -> tuple[float, float] | None:
     patience = 1 if "no patience" in slips else patience + ("one late" in slips)
-    best = waited = 0
+    i = best = waited = 0
     for i in range(1, len(steps)):
         rival = val_losses[i - 1 if "previous" in slips else best]
         if val_losses[i] < rival or ("ties" in slips and val_losses[i] == rival):
@@ -139,5 +150,18 @@ early_stop = Exercise(
         "no patience": "You stop at the first bad reading. Wait for `patience` of them in a row.",
         "the loss": "You return the best loss. Return the step at which it was measured.",
         "swapped": "Your pair is the wrong way round. The step at which to stop comes first.",
+    },
+)
+
+
+diagnose = Exercise(
+    title="diagnosing a run",
+    reference=lambda *gauges: diagnosis.flawed(Slips(), *gauges),
+    cases=diagnosis.cases,
+    flawed=diagnosis.flawed,
+    mistakes=diagnosis.MISTAKES,
+    errors={
+        r"name '(statistics|median)' is not defined": "Import it first: `from statistics import "
+        "median`.",
     },
 )

@@ -44,7 +44,7 @@ def always_adds(chunks, rank, swap):
     return chunks
 
 
-@wrong("ring", "starts with chunk `rank` again")
+@wrong("ring", "starts with the same chunk as the first")
 def copied_loop(chunks, rank, swap):
     n = len(chunks)
     for step in range(n - 1):
@@ -62,6 +62,64 @@ def back_in_the_same_place(chunks, rank, swap):
     for step in range(n - 1):
         chunks[(rank + 1 - step) % n] = swap(chunks[(rank + 1 - step) % n])
     return chunks
+
+
+def walk(chunks, swap, start, way):
+    n = len(chunks)
+    for step in range(2 * n - 2):
+        arrived, place = swap(chunks[(start + way * step) % n]), (start + way * (step + 1)) % n
+        chunks[place] = arrived + chunks[place] if step < n - 1 else arrived
+    return chunks
+
+
+@right("ring")
+def numbered_backwards(chunks, rank, swap):
+    return walk(chunks, swap, -rank, 1)
+
+
+@wrong("ring", "as if `rank` did not matter")
+def all_from_chunk_0(chunks, rank, swap):
+    return walk(chunks, swap, 0, -1)
+
+
+@wrong("ring", "as if `rank` did not matter")
+def all_from_the_last_chunk(chunks, rank, swap):
+    return walk(chunks, swap, -1, -1)
+
+
+@wrong("ring", "as if `rank` did not matter")
+def all_upwards_from_chunk_1(chunks, rank, swap):
+    return walk(chunks, swap, 1, 1)
+
+
+@wrong("ring", "the wrong way round")
+def upwards(chunks, rank, swap):
+    return walk(chunks, swap, rank, 1)
+
+
+@wrong("ring", "the wrong way round")
+def upwards_from_the_next_chunk(chunks, rank, swap):
+    return walk(chunks, swap, rank + 1, 1)
+
+
+@wrong("ring", "the wrong way round")
+def upwards_from_the_chunk_before(chunks, rank, swap):
+    n = len(chunks)
+    for step in range(n - 1):
+        chunks[(rank + step - 2) % n] += swap(chunks[(rank + step - 1) % n])
+    for step in range(n - 1):
+        chunks[(rank + step - 1) % n] = swap(chunks[(rank + step) % n])
+    return chunks
+
+
+@wrong("ring", "the wrong way round")
+def downwards_when_numbered_backwards(chunks, rank, swap):
+    return walk(chunks, swap, -rank, -1)
+
+
+@wrong("ring", "stop after the first lap")
+def one_lap_from_another_start(chunks, rank, swap):
+    return reduce_scatter_only(chunks, rank + 2, swap)
 
 
 @wrong("ring", "sends 12 chunks where 6 would do")

@@ -1,9 +1,49 @@
+import time
+
 import torch
 from torch.nn import functional as F
 
 from tests.course.marks import right, wrong
 
 A, B, C = 3.4445, -4.7750, 2.0315
+
+
+def timed(work, rival, now):
+    start = now()
+    work(rival)
+    return now() - start
+
+
+@right("take_turns")
+def by_dropping_a_round(work, rivals, rounds, now):
+    table = [[timed(work, rival, now) for rival in rivals] for _ in range(rounds + 1)]
+    return list(zip(*table[1:], strict=True))
+
+
+@right("take_turns")
+def into_a_tensor(work, rivals, rounds, now):
+    for rival in rivals:
+        work(rival)
+    times = torch.zeros(len(rivals), rounds)
+    for n in range(times.numel()):
+        turn, i = divmod(n, len(rivals))
+        times[i, turn] = timed(work, rivals[i], now)
+    return times
+
+
+@wrong("take_turns", "loop over the rounds outside")
+def one_after_another(work, rivals, rounds, now):
+    return [[timed(work, rival, now) for _ in range(rounds + 1)][1:] for rival in rivals]
+
+
+@wrong("take_turns", "first call", "a list for each round")
+def cold_and_by_round(work, rivals, rounds, now):
+    return [[timed(work, rival, now) for rival in rivals] for _ in range(rounds)]
+
+
+@wrong("take_turns", "never call `now()`")
+def by_pythons_clock(work, rivals, rounds, now):
+    return by_dropping_a_round(work, rivals, rounds, time.perf_counter)
 
 
 @right("mfu")

@@ -1,3 +1,4 @@
+import math
 import statistics
 from collections import deque
 
@@ -95,3 +96,61 @@ def falls_off_the_end(steps, val_losses, patience):
         best = np.argmin(val_losses[: i + 1])
         if i - best == patience:
             return steps[i], steps[best]
+
+
+@right("diagnose")
+def by_a_list_of_tests(losses, lrs, norms, val_losses, harm, blind, counting):
+    loss = np.median(losses[-5:])
+    tests = {
+        "diverged": not loss <= 1.25 * blind,
+        "zero_lr": not lrs[-1],
+        "vanishing_gradients": np.median(norms[-5:]) < 1e-5,
+        "nothing_to_learn": loss > counting - 0.3 and harm < 0.1,
+        "low_lr": loss > counting + 0.3,
+        "high_lr": loss > counting - 0.3,
+        "overfitting": val_losses and val_losses[-1] - min(val_losses) > 0.2,
+        "healthy": True,
+    }
+    return next(name for name, fits in tests.items() if fits)
+
+
+@right("diagnose")
+def by_early_returns(losses, lrs, norms, val_losses, harm, blind, counting):
+    gap = by_a_queue(losses, 5)[-1] - counting
+    if math.isnan(losses[-1]) or gap + counting > 1.25 * blind:
+        return "diverged"
+    if lrs[-1] == 0:
+        return "zero_lr"
+    if by_a_queue(norms, 5)[-1] < 1e-5:
+        return "vanishing_gradients"
+    if gap <= -0.3:
+        rose = any(val_losses[-1] > earlier + 0.2 for earlier in val_losses)
+        return "overfitting" if rose else "healthy"
+    if harm < 0.1:
+        return "nothing_to_learn"
+    return "high_lr" if abs(gap) <= 0.3 else "low_lr"
+
+
+@wrong("diagnose", "one freak batch")
+def by_the_last_batch(losses, *others):
+    return by_early_returns(losses[-1:], *others)
+
+
+@wrong("diagnose", "only the warm-up")
+def by_the_lowest_rate(losses, lrs, *others):
+    return by_early_returns(losses, [min(lrs)], *others)
+
+
+@wrong("diagnose", "Compare it with the lowest")
+def against_the_first_reading(losses, lrs, norms, val_losses, *others):
+    return by_early_returns(losses, lrs, norms, val_losses[:1] + val_losses[-1:], *others)
+
+
+@wrong("diagnose", "no validation losses")
+def expects_validation(losses, lrs, norms, val_losses, *others):
+    return by_early_returns(losses, lrs, norms, [min(val_losses), val_losses[-1]], *others)
+
+
+@wrong("diagnose", "larger vocabulary")
+def fixed_landmarks(losses, lrs, norms, val_losses, harm, blind, counting):
+    return by_early_returns(losses, lrs, norms, val_losses, harm, 7.6, 6.0)
