@@ -7,18 +7,27 @@ from torch import Tensor
 
 from companion.course.axes import Axes
 from companion.course.exercise import Case, Exercise, Slips
+from companion.course.exercises import _grpo_rollout
+from companion.course.exercises._dpo_model import LARGE_LOGITS
 from companion.train.objectives.grpo import advantages_of
 
 
 def _draws() -> Iterator[Case]:
-    for axes in (Axes(B=7, V=4), Axes(B=3, V=5)):
-        args = {"logits": axes.randn("V"), "drawn": torch.randint(axes["V"], (axes["B"],))}
-        yield Case("random draws", args | {"rewards": axes.randn("B")}, axes)
+    for axes in (Axes(B=7, V=4), Axes(B=2, V=5)):
+        drawn = torch.randint(1, axes["V"], (axes["B"],))
+        drawn[0] = 0
+        args = {"logits": axes.randn("V"), "drawn": drawn, "rewards": axes.randn("B")}
+        yield Case("random draws", args, axes)
+    large = {"logits": torch.tensor([150.0, 0.0, -150.0]), "drawn": torch.tensor([0, 2])}
+    large["rewards"] = torch.tensor([1.0, 0.5])
+    yield Case("very large logits", large, diagnosis=LARGE_LOGITS)
 
 
 def _flawed_reinforce(slips: Slips, logits: Tensor, drawn: Tensor, rewards: Tensor) -> Tensor:
     table = logits if "raw" in slips else logits.log_softmax(dim=0)
     picked = (table.exp() if "no log" in slips else table)[drawn]
+    picked = logits[drawn].log_softmax(dim=0) if "among the drawn" in slips else picked
+    rewards = rewards - rewards.mean() if "baseline" in slips else rewards
     rewards = rewards.mean() if "mean reward" in slips else rewards
     terms = picked if "no rewards" in slips else rewards * picked
     total = terms.sum() if "summed" in slips else terms.mean()
@@ -41,6 +50,10 @@ reinforce = Exercise(
         "no rewards": "You never use the rewards, so this is SFT on whatever was drawn.",
         "mean reward": "Every draw gets the mean reward, so none is favoured. Multiply each by "
         "its own, and then average.",
+        "among the drawn": "You pick the drawn logits and then take the softmax. Take it over all "
+        "the replies first, and then pick.",
+        "baseline": "You subtract the mean reward. That is a good idea, and comes next. Here, use "
+        "the rewards as they are given.",
     },
     observe=lambda answer, logits, drawn, rewards: answer(logits, drawn, rewards.detach()),
 )
@@ -88,7 +101,7 @@ clipped = Exercise(
         "gradient to bring it back. Take the smaller of the clamped and the plain gain.",
         "ratios first": "You take the smaller ratio and then multiply, which is backwards for a "
         "negative advantage. Multiply first, and take the smaller product.",
-        "maximum": "You take the larger of the two gains. PPO takes the gloomier one.",
+        "maximum": "You take the larger of the two gains. PPO takes the smaller.",
         "negated": "You return a loss. Return the gain: the minus sign comes later.",
         "divided": "You divide two logarithms. The ratio of the probabilities is `exp(new - old)`.",
         "no exp": "Your ratio is `new - old`, which is its logarithm. Take `exp` of it.",
@@ -153,3 +166,5 @@ advantages = Exercise(
     },
     gradients=False,
 )
+
+rollout = _grpo_rollout.rollout

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from companion.course.axes import Axes
@@ -39,7 +39,7 @@ def flawed_pair_loss(slips: Slips, chosen: Tensor, rejected: Tensor) -> Tensor:
 
 
 def _scores() -> Iterator[Case]:
-    for axes in (Axes(B=5), Axes(B=3)):
+    for axes in (Axes(B=5), Axes(B=4), Axes(B=1)):
         scores = {"chosen": 2 * axes.randn("B"), "rejected": 2 * axes.randn("B")}
         yield Case("random scores", scores, axes)
     far = {"chosen": torch.tensor([-150.0, 1.0]), "rejected": torch.tensor([150.0, 0.0])}
@@ -62,7 +62,7 @@ loss = Exercise(
 def _rows() -> Iterator[Case]:
     for about, axes, lengths in [
         ("rows of different lengths", Axes(B=3, T=7, D=4), [4, 6, 2]),
-        ("a row with no padding", Axes(B=2, T=5, D=6), [5, 3]),
+        ("a row with no padding, and a row of one token", Axes(B=2, T=5, D=6), [5, 1]),
     ]:
         args = {"hidden": axes.randn("B T D"), "lengths": torch.tensor(lengths)}
         yield Case(about, args | {"weight": axes.randn("D")}, axes)
@@ -98,4 +98,79 @@ head = Exercise(
         "squashed": "You put the score through a sigmoid. The loss does that to the difference, "
         "so leave the score as it is.",
     },
+)
+
+
+class _Trunk(nn.Module):
+    """Causal, as a real one is: each vector depends on the tokens up to its own, in order."""
+
+    def __init__(self, vocab_size: int, dim: int) -> None:
+        super().__init__()
+        self.embed_tokens = nn.Embedding(vocab_size, dim)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        positions = torch.arange(1, tokens.shape[1] + 1)[:, None]
+        return (self.embed_tokens(tokens) / positions).cumsum(dim=1).tanh()
+
+
+class RewardModel(nn.Module):
+    def __init__(self, trunk: nn.Module, dim: int) -> None:
+        super().__init__()
+        self.trunk, self.weight = trunk, nn.Parameter(torch.zeros(dim))
+
+    def forward(self, rows: list[list[int]]) -> Tensor:
+        return _flawed_model(Slips(), self, rows)
+
+
+def _conversations() -> Iterator[Case]:
+    for about, axes, rows in [
+        ("rows of different lengths", Axes(B=3, T=5, D=4), [[3, 0, 7, 2], [5, 1, 8, 4, 6], [2, 0]]),
+        ("a row of one token", Axes(B=2, T=3, D=6), [[4, 8, 1], [7]]),
+        ("one row", Axes(B=1, T=2, D=6), [[0, 5]]),
+    ]:
+        yield Case(about, {"rows": rows}, axes, init=(_Trunk(9, axes["D"]), axes["D"]))
+
+
+def _flawed_model(slips: Slips, module: RewardModel, rows: list[list[int]]) -> Tensor:
+    width = max(map(len, rows))
+    gaps = [[0] * (width - len(row)) for row in rows]
+    tokens = torch.tensor(
+        [gap + row if "left" in slips else row + gap for row, gap in zip(rows, gaps, strict=True)]
+    )
+    lengths = (tokens != 0).sum(dim=1) if "token 0" in slips else torch.tensor([*map(len, rows)])
+    if "left" in slips and "one past" not in slips:
+        slips |= {"last column"}
+    return _flawed_head(slips, module.trunk(tokens), lengths, module.weight)
+
+
+def _starts_at_zero(module: nn.Module) -> str | None:
+    if any(weight.any() for weight in module.parameters() if weight.ndim == 1):
+        return "`weight` should start at zero, so that every pair starts as a coin toss."
+    return None
+
+
+model = Exercise(
+    title="the reward model",
+    reference=RewardModel,
+    cases=_conversations,
+    flawed=_flawed_model,
+    mistakes={
+        "last column": "You read the last column, which in a short row is padding. Take each "
+        "row's length before you pad it, and read position `length - 1`.",
+        "token 0": "You find the lengths by counting the ids that are not 0, and 0 is a real token "
+        "too. Use `len(row)`.",
+        "left": "You pad on the left, where the real tokens attend to the padding. Pad on the "
+        "right.",
+        "one past": "You read one position past the end. The last token is at `length - 1`, and "
+        "`head` subtracts the 1 for you.",
+    }
+    | {slip: head.mistakes[slip] for slip in ("every row", "first token", "averaged", "squashed")},
+    errors={
+        r"expected sequence of length": "A tensor's rows must have the same length. Pad them on "
+        "the right.",
+        r"index out of range in self": "The trunk is given an id that is no token. Pad with a real "
+        "id, such as 0.",
+        r"for -: 'list' and 'int'": "`lengths` must be a tensor: use `torch.tensor(lengths)`.",
+    },
+    at_start=_starts_at_zero,
 )

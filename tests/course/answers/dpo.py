@@ -1,6 +1,7 @@
 import torch
 from torch.nn import functional as F
 
+from companion.model.lora import adapters_off
 from tests.course.marks import right, wrong
 
 
@@ -72,6 +73,17 @@ def logp_that_looks_up_ignore(logits, targets):
     return logits.log_softmax(-1).gather(2, targets[..., None])[..., 0].sum(1)
 
 
+@wrong("reply_logp", "rounds to 0")
+def logp_in_two_steps(logits, targets):
+    table = logits.softmax(-1).log().gather(2, targets.clamp(min=0)[..., None])[..., 0]
+    return table.masked_fill(targets == -100, 0).sum(1)
+
+
+@wrong("reply_logp", "real token")
+def logp_without_token_0(logits, targets):
+    return (picked(logits, targets) * (targets > 0)).sum(1)
+
+
 @wrong("reply_logp", "axis 1")
 def logp_with_the_vocabulary_last(logits, targets):
     return -F.cross_entropy(logits, targets, reduction="none").sum(1)
@@ -106,3 +118,70 @@ def loss_with_beta_outside(w, r, ref_w, ref_r, beta):
 @wrong("loss", "is a difference")
 def loss_that_divides_logs(w, r, ref_w, ref_r, beta):
     return -F.logsigmoid(beta * (w / ref_w - r / ref_r)).mean()
+
+
+@wrong("loss", "rounds to 0")
+def loss_as_printed(w, r, ref_w, ref_r, beta):
+    return -(beta * (w - ref_w - r + ref_r)).sigmoid().log().mean()
+
+
+@right("batch_loss")
+def batch_half_by_half(policy, inputs, targets, beta):
+    def sides():
+        return [
+            logp_by_gather(policy(x), y)
+            for x, y in zip(inputs.chunk(2), targets.chunk(2), strict=True)
+        ]
+
+    with adapters_off(policy):
+        before = sides()
+    now = sides()
+    return loss_by_ratios(*now, *before, beta), now[0]
+
+
+@right("batch_loss")
+def batch_by_gains(policy, inputs, targets, beta):
+    now, n = logp_row_by_row(policy(inputs), targets), len(inputs) // 2
+    with torch.no_grad(), adapters_off(policy):
+        before = logp_row_by_row(policy(inputs), targets)
+    gain = now - before
+    return F.softplus(beta * (gain[n:] - gain[:n])).mean(), now[:n]
+
+
+@wrong("batch_loss", "on in both passes")
+def batch_with_the_same_logits(policy, inputs, targets, beta):
+    logits = policy(inputs)
+    now = logp_by_gather(logits, targets).chunk(2)
+    with adapters_off(policy):
+        before = logp_by_gather(logits, targets).chunk(2)
+    return loss_by_ratios(*now, *before, beta), now[0]
+
+
+@wrong("batch_loss", "every other row")
+def batch_that_alternates(policy, inputs, targets, beta):
+    now = logp_by_gather(policy(inputs), targets).view(-1, 2).T
+    with adapters_off(policy):
+        before = logp_by_gather(policy(inputs), targets).view(-1, 2).T
+    return loss_by_ratios(*now, *before, beta), now[0]
+
+
+@wrong("batch_loss", "No gradient")
+def batch_without_gradients(policy, inputs, targets, beta):
+    with torch.no_grad():
+        return batch_by_gains(policy, inputs, targets, beta)
+
+
+def both_passes(policy, inputs, targets, beta, logp, loss):
+    now = logp(policy(inputs), targets).chunk(2)
+    with adapters_off(policy):
+        return loss(*now, *logp(policy(inputs), targets).chunk(2), beta), now[0]
+
+
+@wrong("batch_loss", "F.logsigmoid")
+def batch_with_sigmoid_then_log(policy, inputs, targets, beta):
+    return both_passes(policy, inputs, targets, beta, logp_by_gather, loss_as_printed)
+
+
+@wrong("batch_loss", "log_softmax")
+def batch_with_softmax_then_log(policy, inputs, targets, beta):
+    return both_passes(policy, inputs, targets, beta, logp_in_two_steps, loss_by_ratios)

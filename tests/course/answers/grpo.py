@@ -20,6 +20,11 @@ def reinforce_uphill(logits, drawn, rewards):
     return (logits.softmax(0).log()[drawn] * rewards).mean()
 
 
+@wrong("reinforce", "rounds to 0")
+def reinforce_in_two_steps(logits, drawn, rewards):
+    return -(logits.softmax(0)[drawn].log() * rewards).mean()
+
+
 @wrong("reinforce", "counts them twice")
 def reinforce_on_probabilities(logits, drawn, rewards):
     return -(logits.softmax(0)[drawn] * rewards).mean()
@@ -93,3 +98,65 @@ def advantages_without_keepdim(rewards):
 @wrong("advantages", "different prompts")
 def advantages_down_the_columns(rewards):
     return (rewards - rewards.mean(0)) / (rewards.std(0) + 1e-4)
+
+
+def shifted(prompt, reply):
+    return (prompt + reply)[:-1], ([-100] * len(prompt) + reply)[1:]
+
+
+def roll(asked, write, reward, group, row=shifted):
+    pairs = list(zip(asked, write(asked), strict=True))
+    marks = advantages_row_by_row(torch.tensor([reward(*pair) for pair in pairs]).view(-1, group))
+    spread = [a.expand(len(r)) for a, (_, r) in zip(marks.flatten(), pairs, strict=True)]
+    return [row(*pair) for pair in pairs], torch.cat(spread)
+
+
+def side_by_side(prompts, group):
+    return [prompts[i // group] for i in range(len(prompts) * group)]
+
+
+@right("rollout")
+def rollout_in_tensors(prompts, write, reward, group):
+    rows, advantage = roll(side_by_side(prompts, group), write, reward, group)
+    return [[torch.tensor(x), torch.tensor(y)] for x, y in rows], advantage
+
+
+@right("rollout")
+def rollout_group_by_group(prompts, write, reward, group):
+    written, rows, out = iter(write(side_by_side(prompts, group))), [], []
+    for prompt in prompts:
+        replies = [next(written) for _ in range(group)]
+        marks = torch.tensor([reward(prompt, reply) for reply in replies])
+        for reply, mark in zip(replies, marks, strict=True):
+            rows.append(shifted(prompt, reply))
+            out += [float((mark - marks.mean()) / (marks.std() + 1e-4))] * len(reply)
+    return rows, torch.tensor(out)
+
+
+@wrong("rollout", "mixes prompts")
+def rollout_of_a_repeated_list(prompts, write, reward, group):
+    return roll(prompts * group, write, reward, group)
+
+
+@wrong("rollout", "one `IGNORE` too many")
+def rollout_with_a_long_mask(prompts, write, reward, group):
+    def row(prompt, reply):
+        return prompt + reply[:-1], [-100] * len(prompt) + reply
+
+    return roll(side_by_side(prompts, group), write, reward, group, row)
+
+
+@wrong("rollout", "more than once")
+def rollout_one_reply_at_a_time(prompts, write, reward, group):
+    asked = side_by_side(prompts, group)
+    return roll(asked, lambda all_: [write([one])[0] for one in all_], reward, group)
+
+
+@wrong("rollout", "single prompt")
+def rollout_that_passes_one_prompt(prompts, write, reward, group):
+    return roll(side_by_side(prompts, group), lambda all_: [*map(write, all_)], reward, group)
+
+
+@wrong("rollout", "one reply to each prompt")
+def rollout_without_groups(prompts, write, reward, group):
+    return roll(prompts, write, reward, group)

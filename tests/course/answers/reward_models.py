@@ -1,4 +1,5 @@
 import torch
+from torch import nn
 from torch.nn import functional as F
 
 from tests.course.marks import right, wrong
@@ -67,3 +68,60 @@ def head_with_a_slice(hidden, lengths, weight):
 @wrong("head", "first token")
 def head_as_in_bert(hidden, lengths, weight):
     return hidden[:, 0] @ weight
+
+
+class Scorer(nn.Module):
+    def __init__(self, trunk, dim):
+        super().__init__()
+        self.trunk = trunk
+        self.weight = nn.Parameter(torch.zeros(dim))
+
+
+def padded(rows, **options):
+    return nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True, **options)
+
+
+@right("model")
+class ModelRowByRow(Scorer):
+    def forward(self, rows):
+        return torch.stack([self.trunk(torch.tensor([row]))[0, -1] @ self.weight for row in rows])
+
+
+@right("model")
+class ModelPaddedWithOnes(Scorer):
+    def forward(self, rows):
+        hidden = self.trunk(padded(rows, padding_value=1))
+        return head_by_gather(hidden, torch.tensor([len(row) for row in rows]), self.weight)
+
+
+@wrong("model", "is padding")
+class ModelThatMeasuresAfterPadding(Scorer):
+    def forward(self, rows):
+        rows = padded(rows)
+        return head_by_gather(self.trunk(rows), torch.tensor([len(r) for r in rows]), self.weight)
+
+
+@wrong("model", "0 is a real token")
+class ModelThatCountsIds(Scorer):
+    def forward(self, rows):
+        tokens = padded(rows)
+        return head_row_by_row(self.trunk(tokens), tokens.count_nonzero(1), self.weight)
+
+
+@wrong("model", "on the left")
+class ModelPaddedOnTheLeft(Scorer):
+    def forward(self, rows):
+        return self.trunk(padded(rows, padding_side="left"))[:, -1] @ self.weight
+
+
+@wrong("model", "same length")
+class ModelWithoutPadding(Scorer):
+    def forward(self, rows):
+        return self.trunk(torch.tensor(rows))[:, -1] @ self.weight
+
+
+@wrong("model", "start at zero")
+class ModelWithARandomHead(ModelRowByRow):
+    def __init__(self, trunk, dim):
+        super().__init__(trunk, dim)
+        nn.init.normal_(self.weight)
