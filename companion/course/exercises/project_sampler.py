@@ -232,8 +232,8 @@ class CachedModel:
                 proj(normed).view(1, len(ids), -1, model.config.head_dim).transpose(1, 2)
                 for proj in (layer.q_proj, layer.k_proj, layer.v_proj)
             )
-            old = self.cache.get(number, (k[:, :, :0], v[:, :, :0]))
-            heads, keys, values = flawed_cached(slips, q, k, v, *old, self._rope)
+            old_k, old_v = self.cache.get(number, (k[:, :, :0], v[:, :, :0]))
+            heads, keys, values = flawed_cached(slips, q, k, v, old_k, old_v, self._rope)
             if "forgets" not in slips:
                 self.cache[number] = keys, values
             x = x + layer.o_proj(
