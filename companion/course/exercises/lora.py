@@ -183,7 +183,7 @@ module = Exercise(
     mistakes=layer.mistakes,
     errors={
         r"'Linear' object has no attribute '(shape|size|T|t)'": "`frozen` is a layer, not a "
-        "matrix. Its matrix is `frozen.weight`, and its sizes are `in_features` and `out_features`.",
+        "matrix. Its matrix is `frozen.weight`, with sizes `in_features` and `out_features`.",
         r"^TypeError.*'Linear'": "`frozen` is a layer, not a matrix. Call it, as in "
         "`self.frozen(x)`, or use its matrix, `self.frozen.weight`.",
         r"'Parameter' object is not callable": "`A` and `B` are matrices, not layers. Multiply by "
