@@ -25,6 +25,7 @@ parts:
       - file: notebooks/2-build/model
       - file: notebooks/2-build/real-weights
       - file: notebooks/2-build/decoding
+      - file: notebooks/2-build/project-model
   - caption: 3 · Train it
     chapters:
       - file: notebooks/3-train/batches
@@ -33,6 +34,8 @@ parts:
       - file: notebooks/3-train/sft
       - file: notebooks/3-train/sick-runs
       - file: notebooks/3-train/fast
+      - file: notebooks/3-train/muon
+      - file: notebooks/3-train/project-train
   - caption: 4 · Scale out
     chapters:
       - file: notebooks/4-scale/ddp
@@ -41,23 +44,28 @@ parts:
       - file: notebooks/4-scale/tensor-pipeline
       - file: notebooks/4-scale/slurm
       - file: notebooks/4-scale/full-run
+      - file: notebooks/4-scale/project-parallel
   - caption: 5 · Adapt and align
     chapters:
       - file: notebooks/5-adapt/lora
+      - file: notebooks/5-adapt/qlora
       - file: notebooks/5-adapt/longer-context
       - file: notebooks/5-adapt/clean
       - file: notebooks/5-adapt/new-language
       - file: notebooks/5-adapt/reward-models
       - file: notebooks/5-adapt/dpo
       - file: notebooks/5-adapt/grpo
+      - file: notebooks/5-adapt/project-align
   - caption: 6 · Use it
     chapters:
       - file: notebooks/6-use/evaluation
       - file: notebooks/6-use/llama-cpp
       - file: notebooks/6-use/retrieval
       - file: notebooks/6-use/agent
+      - file: notebooks/6-use/project-sampler
   - caption: Reference
     chapters:
+      - file: book/my-llama
       - file: book/data
       - file: book/cleaning
       - file: book/planning

@@ -15,7 +15,7 @@ from companion.course.book import lesson
 from companion.course.book.kernel import own_kernel
 from companion.course.checking import RESULT_KEY
 from companion.course.exercise import exercises_of, find_exercise
-from companion.course.mine.progress import FOLDER_VARIABLE
+from companion.course.mine.progress import FOLDER_VARIABLE, lessons_in_order
 from companion.errors import CompanionError
 
 # A line such as `attend = check("attention.attend", my_attend)`.
@@ -35,10 +35,14 @@ Result = dict[str, str]  # "exercise", "status" and "diagnosis"
 def grade(cells: list[NotebookNode], folder: Path, seconds_per_cell: int) -> list[Result]:
     """Run the cells in that folder. One result for every exercise of their lesson."""
     names = [match["name"] for cell in cells for match in CHECK.finditer(cell.source)]
+    # Two lessons may share a module of exercises, and this notebook is a copy of only one.
+    lessons = [set(each["exercises"]) for each in lessons_in_order()]
+    elsewhere = set().union(*lessons) - max(lessons, key=lambda own: len(own & set(names)))
     results = {
         name: _result(name, "not attempted", "The notebook has no check for it.")
         for part in dict.fromkeys(name.partition(".")[0] for name in names)
         for name in exercises_of(part)
+        if name in names or name not in elsewhere
     }
     stopped = _execute(cells, folder, seconds_per_cell)
 

@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from companion.course.lessons import originals
 from companion.errors import CompanionError
-from companion.files import read_json, write_json
+from companion.files import read_json, refuse_newer, write_json
 
 FOLDER_VARIABLE = "COMPANION_WORK"
 RECORD = ".progress.json"
@@ -36,9 +36,11 @@ def read_record(folder: Path) -> dict[str, Any]:
     """`exercises` says which passed or failed, and `parts` what we wrote into my_llama.py."""
     record: dict[str, Any] = {"format_version": 1, "exercises": {}, "parts": {}}
     try:
-        return record | read_json(folder / RECORD) if (folder / RECORD).exists() else record
+        record |= read_json(folder / RECORD) if (folder / RECORD).exists() else {}
     except CompanionError as error:
         raise CompanionError(f"{error} Delete it to start a new record of your progress.") from None
+    refuse_newer(record, 1, "progress", folder)
+    return record
 
 
 @contextmanager
