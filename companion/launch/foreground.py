@@ -37,9 +37,9 @@ from companion.recipe import Recipe, load_recipe
 from companion.recipe.reading import recipe_as_yaml
 from companion.run import FORMAT_VERSION, LIVE_STATES, RunFolder
 from companion.tokenizer import save_tokenizer
-from companion.train.backends.refusals import check_backend
 from companion.train.new_vocabulary import rows_to_train
 from companion.train.prepare import (
+    check_backend,
     check_model,
     open_sources,
     prepare,

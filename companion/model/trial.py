@@ -97,10 +97,13 @@ def narrowed(config: LlamaConfig, code: Code) -> LlamaConfig:
     heads = kv_heads * min(config.n_heads // config.n_kv_heads, 2)
     widths: dict[str, Any] = {"dim": 16 * heads, "head_dim": 16, "hidden_dim": 40 * heads}
     narrow = replace(config, vocab_size=509, n_heads=heads, n_kv_heads=kv_heads, **widths)
-    # If that fails, the file may have the real sizes written into it. And if it has a bug, its
-    # author will know the real shapes better.
-    tokens = torch.zeros(1, 2, dtype=torch.long)
-    return narrow if _works(lambda: code.Llama(replace(narrow))(tokens) is not None) else config
+    tokens = torch.zeros(2, FEW_TOKENS, dtype=torch.long)[:, : config.max_seq_len]
+    if _works(lambda: code.Llama(replace(narrow))(tokens) is not None):
+        return narrow
+    # Either it has a bug, which one block of the real width will show, or it needs the real sizes.
+    with _explaining_crashes(code):
+        code.Llama(replace(config, n_layers=1))(tokens)
+    return config
 
 
 def _construct(code: Code, config: LlamaConfig) -> Any:

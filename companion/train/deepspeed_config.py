@@ -1,12 +1,16 @@
 """DeepSpeed's settings: a JSON file, with what the recipe decides written over it."""
 
 import os
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 
+from companion.console import warn
 from companion.errors import CompanionError, require
 from companion.files import read_json
 from companion.recipe import Recipe
@@ -90,3 +94,30 @@ def _without_auto(settings: dict[str, Any]) -> dict[str, Any]:
         for key, value in settings.items()
         if value not in ("auto", None)
     }
+
+
+def check_deepspeed(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> None:
+    if sys.platform != "linux":
+        raise CompanionError("DeepSpeed runs on Linux only. backend=fsdp shards the model too.")
+    if not find_spec("deepspeed"):  # importing it takes seconds
+        require("deepspeed", "deepspeed", "backend=deepspeed")
+    file = config_file(recipe)
+    zero = deepspeed_config(recipe, dtype)["zero_optimization"]
+    half_on_cpu = dtype == torch.float16 and device.type == "cpu"
+    if half_on_cpu and not import_deepspeed(device).get_accelerator().is_fp16_supported():
+        raise CompanionError("DeepSpeed has no float16 on this CPU. Use dtype=auto.")
+    if file.parent == SHIPPED:
+        return
+
+    try:
+        checked = import_deepspeed(device).runtime.zero.config.DeepSpeedZeroConfig(**zero)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, ("zero_optimization", *problem["loc"])))
+        raise CompanionError(f"DeepSpeed refuses `{key}` in {file}: {problem['msg']}.") from None
+    if any(to and to.device == "nvme" for to in (checked.offload_optimizer, checked.offload_param)):
+        raise CompanionError(
+            f'{file} offloads to NVMe, which needs DeepSpeed\'s compiled optimizer. Use "cpu".'
+        )
+    if keys := overruled(recipe, dtype):
+        warn(f"the recipe decides these, and not {file.name}: {', '.join(keys)}.")

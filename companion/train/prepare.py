@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from filelock import FileLock
 
 from companion.console import note, warn
@@ -10,6 +11,7 @@ from companion.data.pack import READER_VERSION, pack
 from companion.data.packed import INDEX, Packed, for_a_tokenizer
 from companion.data.sources import Source
 from companion.data.split import Bins, is_a_copy, left_out, rows_for, shared
+from companion.device import pick_dtype
 from companion.errors import CompanionError
 from companion.files import cache_folder, digest, file_digest, read_json
 from companion.folders import new_folder
@@ -19,6 +21,8 @@ from companion.recipe import Recipe
 from companion.recipe.schema import DEFAULT_VOCAB_SIZE, OBJECTIVES, split_reward
 from companion.run import RunFolder
 from companion.tokenizer import Tokenizer, load_tokenizer, save_tokenizer, train_tokenizer
+from companion.train.backends.ddp import MIXED_GPUS
+from companion.train.deepspeed_config import check_deepspeed, zero_stage
 from companion.train.new_vocabulary import check_same_meaning
 from companion.train.objectives.reward_functions import OURS, check_answers, check_reward
 from companion.train.starting_model import check_starting_model, describe_code
@@ -54,6 +58,38 @@ def check_model(recipe: Recipe, tokenizer: Tokenizer | None = None) -> None:
         refusals.check_model(recipe, tokenizer)
     else:
         check_starting_model(recipe, tokenizer)
+
+
+def check_anywhere(recipe: Recipe, world_size: int) -> None:
+    """What would fail on any machine, so that it can be refused for a cluster or in a plan."""
+    if recipe.batch_size < world_size:
+        raise CompanionError(
+            f"batch_size={recipe.batch_size} counts the rows of all {world_size} processes, so "
+            "some would have none. Raise it, or ask for fewer."
+        )
+    if recipe.backend_for(world_size) != "deepspeed":
+        return
+    stage = zero_stage(recipe)
+    if stage == 3 and recipe.compile is True:
+        raise CompanionError(
+            "ZeRO-3 swaps the weights out from under a compiled block. Use compile=false, "
+            "zero_stage=2 or backend=fsdp."
+        )
+
+
+def check_backend(recipe: Recipe, devices: list[torch.device]) -> None:
+    """The same, and what would fail on this machine. `devices` has one entry for each rank."""
+    check_anywhere(recipe, len(devices))
+    dtype, *others = {pick_dtype(recipe.dtype, device) for device in devices}
+    if others:
+        raise CompanionError(MIXED_GPUS)
+    backend = recipe.backend_for(len(devices))
+    if backend != "single" and devices[0].type == "mps":
+        raise CompanionError(
+            f"backend={backend} does not run on Apple's GPU. Use backend=auto or devices=cpu."
+        )
+    if backend == "deepspeed":
+        check_deepspeed(recipe, devices[0], dtype)
 
 
 def starting_weights(recipe: Recipe) -> str | None:

@@ -205,3 +205,10 @@ def test_a_strangers_code_runs_only_on_trust(tmp_path, tokenizer, cli, text_file
         refused = cli(*command)
         assert refused.code == 2 and "--trust-code" in refused.err and not sign.exists(), command
     assert cli("generate", folder, "--trust-code", "--max-new-tokens=2").code == 0 and sign.exists()
+
+
+def test_a_bug_in_a_huge_model_is_found_in_one_block_with_its_real_shapes(tmp_path):
+    code = read_code(write(tmp_path, MLP.format("return self.up_proj(x) + x")))
+    config = LlamaConfig(**SHAPE | {"dim": 1024, "n_layers": 1000})
+    with pytest.raises(CompanionError, match=r"x is \(2, 24, 1024\)"):
+        build(config, code)

@@ -8,7 +8,7 @@ import torch
 
 from companion import CompanionError
 from companion.recipe import load_recipe
-from companion.train.backends import refusals
+from companion.train import prepare
 from companion.train.deepspeed_config import deepspeed_config, overruled
 from tests.helpers import train_arguments
 
@@ -87,6 +87,6 @@ def test_a_cluster_job_and_a_plan_are_refused_too(cli, tmp_path, monkeypatch, co
 
 def test_gpus_that_would_choose_different_precisions(monkeypatch):
     chosen = [torch.bfloat16, torch.float16]
-    monkeypatch.setattr(refusals, "pick_dtype", lambda name, device: chosen[device.index])
+    monkeypatch.setattr(prepare, "pick_dtype", lambda name, device: chosen[device.index])
     with pytest.raises(CompanionError, match="Set dtype=float16"):
-        refusals.check_backend(load_recipe("tiny"), [torch.device("cuda", i) for i in (0, 1)])
+        prepare.check_backend(load_recipe("tiny"), [torch.device("cuda", i) for i in (0, 1)])

@@ -89,8 +89,7 @@ def _check(recipe: Recipe, run: RunFolder, job: Job) -> None:
     """Refuse now what the trainer would refuse after hours in the queue."""
     from companion.launch.resume import check_folder, check_room, check_same_run, has_begun
     from companion.launch.trackers import check_trackers
-    from companion.train.backends.refusals import check_anywhere
-    from companion.train.prepare import check_model, open_sources
+    from companion.train.prepare import check_anywhere, check_model, open_sources
 
     check_folder(run)
     check_room(run, recipe)

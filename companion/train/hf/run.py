@@ -21,7 +21,6 @@ from companion.recipe import Recipe
 from companion.run import RunFolder
 from companion.tokenizer import Tokenizer, load_tokenizer, save_tokenizer
 from companion.train.backends.ddp import join_group, leave_group
-from companion.train.backends.refusals import check_backend
 from companion.train.hf.engine import Plain, TheirNextToken, Zero
 from companion.train.hf.model import keep_kernels_local, transformers_config
 from companion.train.hf.refusals import check_settings
@@ -38,6 +37,7 @@ from companion.train.hf.weights import (
 from companion.train.loop import Step
 from companion.train.new_vocabulary import fit_embeddings
 from companion.train.optimizers import learning_rate
+from companion.train.prepare import check_backend
 from companion.train.recorder import Recorder
 from companion.train.starting_model import base_name, new_model
 

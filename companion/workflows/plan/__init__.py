@@ -8,10 +8,9 @@ from companion.data.packed import MOST, ONE_IN
 from companion.errors import CompanionError
 from companion.recipe import Recipe, load_recipe
 from companion.recipe.reading import as_overrides
-from companion.train.backends.refusals import check_anywhere
 from companion.train.hf.refusals import check_keys
 from companion.train.objectives.reward_functions import OURS
-from companion.train.prepare import MOST_VAL_TOKENS, open_sources
+from companion.train.prepare import MOST_VAL_TOKENS, check_anywhere, open_sources
 from companion.train.tuned import compiles
 from companion.workflows.plan import costs
 from companion.workflows.plan.job import Corpus, Job, packed, survey, trial_tokenizer

@@ -11,7 +11,7 @@ import torch
 from companion.device import describe, devices_for_ranks, pick_dtype
 from companion.errors import CompanionError
 from companion.recipe import Recipe
-from companion.train.backends.refusals import check_backend
+from companion.train.prepare import check_backend
 
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 LAUNCHERS = 550_000_000  # the bytes of `companion train` and torchrun, beside the ranks
