@@ -176,13 +176,14 @@ class Llama(Model):
                 nn.init.normal_(weight, std=0.02)
         for block in self.modules():
             if isinstance(block, Block):
-                block.register_forward_pre_hook(match_precision)
+                block.register_forward_pre_hook(match_precision, with_kwargs=True)
 
     def forward(self, tokens: Tensor) -> Tensor:
         with tokens.device:  # a tensor that a part makes, such as a mask, goes on the same GPU
             return super().forward(tokens)
 
 
-def match_precision(block: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def match_precision(block: nn.Module, inputs: tuple, named: dict) -> tuple[tuple, dict]:
     """If the model is in 16 bits, a block gets its cosines and sines in 16 bits too."""
-    return tuple(tensor.to(inputs[0].dtype) for tensor in inputs)
+    dtype = next(block.parameters()).dtype
+    return tuple(x.to(dtype) for x in inputs), {name: x.to(dtype) for name, x in named.items()}
