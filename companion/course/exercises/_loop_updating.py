@@ -27,6 +27,8 @@ def flawed_adamw(
         m, v = beta1 * m + (1 - beta1) * grad, beta2 * v + (1 - beta2) * grad**2
 
     power = 1 if "no power" in slips else step + 1 if "step from 0" in slips else step
+    if "one beta" in slips:
+        beta2 = beta1
     m_hat = m if "uncorrected" in slips else m / (1 - beta1**power)
     v_hat = v if slips & {"uncorrected", "v uncorrected"} else v / (1 - beta2**power)
     size = v_hat if "no root" in slips else v_hat.sqrt()
@@ -39,6 +41,8 @@ def flawed_adamw(
     shrink = decay if "decay without lr" in slips else lr * decay
     if slips & {"no decay", "decay in the gradient"}:
         shrink = 0
+    if "grows" in slips:
+        shrink = -shrink
     moved = weight + move
     weight = moved - shrink * (moved if "decay last" in slips else weight)
     return (weight, m_hat, v_hat) if "keeps corrected" in slips else (weight, m, v)
@@ -64,6 +68,9 @@ ADAMW = {
     "shares swapped": "Your averages are mostly the new gradient. The old average gets the share "
     "`beta`, and the new value `1 - beta`.",
     "uphill": "You add the step. The gradient points to a higher loss, so subtract it.",
+    "grows": "Your decay makes the weight grow. Subtract `lr * decay * weight`.",
+    "one beta": "You correct `v` with `BETA1`. Each average is corrected with its own beta: "
+    "divide `v` by `1 - BETA2**step`.",
     "eps inside": "`EPS` is under your square root, where it counts as 0.0001 and drowns small "
     "gradients. Add it after taking the root.",
     "no eps": "A weight whose gradient has always been zero gets 0 / 0. Add `EPS` to the root.",
@@ -74,6 +81,8 @@ def flawed_clip(slips: Slips, grads: list[Tensor], limit: float) -> list[Tensor]
     if "clamp" in slips:
         return [grad.clamp(-limit, limit) for grad in grads]
     norms = torch.stack([grad.norm() for grad in grads])
+    if "sum first" in slips:
+        norms = torch.stack([grad.sum().abs() for grad in grads])
     norm = norms.sum() if "sum of norms" in slips else norms.norm()
     if "no root" in slips:
         norm = norm**2
@@ -95,6 +104,8 @@ CLIP = {
     "them by one factor.",
     "sum of norms": "You add the tensors' norms. Add their squares, and then take the root.",
     "no root": "Your norm is the sum of squares. Take its square root.",
+    "sum first": "You add up a tensor's numbers before squaring, so opposite signs cancel. Square "
+    "each number first: `grad.square().sum()`.",
     "to length 1": "You scale a long gradient to length 1. Its length should be `limit`.",
     "upside down": "Your factor makes a long gradient longer. It should be `limit / norm`.",
 }
@@ -114,6 +125,8 @@ TRAIN = {
     "one short": "You stop one step early. The last step is number `steps`.",
     "each alone": "You clip each tensor alone. Call `clip` once, on the list of all the gradients.",
     "adam from 0": "You give `adamw` a step of 0, so its correction divides by zero. Count from 1.",
+    "last step": "You give `adamw` the total, `steps`, every time. Its correction needs the number "
+    "of the current step.",
     "one list": "`m` and `v` are two names for one list, so each overwrites the other. Make two.",
 }
 
@@ -128,5 +141,6 @@ STEP = {
     "rate late": "You set the rate after the update, so each step uses the rate of the one before.",
     "no update": "The weights never move. Call `optimizer.step()`, and do not clear the gradients "
     "between `accumulate` and that call.",
+    "clipped to lr": "You clip the gradient to a norm of `lr`. The limit is 1, whatever the rate.",
     "clamped": "`clip_grad_value_` cuts off each number alone. Use `clip_grad_norm_`.",
 }

@@ -20,6 +20,7 @@ RIGHT = Observed("as the specification says", "right")
 TEXT = "the cat sat on the mat and the rat ate the hat " * 12 + (
     "Quick zebras jump,\n  vexing 12 bold wizards. Fog hides every sly owl!"
 )
+LOPSIDED = "xy " * 60 + "qra qrb qrc qrd qre qrf qrg qrh"  # xy is frequent, and qr in more words
 UNSEEN = ("Zoë_米\0🦙", "a", "")
 
 
@@ -47,6 +48,9 @@ def tokenizer(answer: Answer, vocab_size: int) -> Observed:
             made.decode([token])
         except LookupError:
             return Observed(f"a tokenizer that cannot decode [{token}]", "gaps")
+    saved = len(LOPSIDED) - len(answer(LOPSIDED, 257).encode(LOPSIDED))
+    if saved == LOPSIDED.count("qr"):
+        return Observed(f"a first merge that saves {saved} tokens, and could save 60", "words once")
     if len(ids) > 0.7 * len(TEXT):  # however it splits words, BPE gets below 0.6
         fault = "no merges" if len(ids) == len(TEXT) else "weak"
         return Observed(f"{len(ids)} tokens for {len(TEXT)} bytes", fault)
@@ -149,6 +153,7 @@ def _wrong_rate(updates: list[_Update], lr: float) -> Observed | None:
     for rates in zip(*(update.rates for update in updates), strict=True):  # each group's
         words = f"a rate that starts at {rates[0]:.2g}, peaks at {max(rates):.2g} and ends at "
         faults = {
+            "squared": 0.85 * lr**2 < max(rates) < 1.01 * lr**2,
             "peak": not 0.85 * lr < max(rates) < 1.01 * lr,
             "no warm-up": rates[0] > 0.75 * lr,
             "no decay": rates[-1] > 0.5 * lr,
@@ -225,12 +230,16 @@ def whole_run(answer: Answer, prompt: str) -> Observed:
     shapes = [(len(rows), len(rows[0])) for rows in batches]
     if shapes != [(sizes["batch_size"], sizes["seq_len"])] * sizes["steps"]:
         return Observed("a run on other batches", "settings")
+    if all(rows == batches[0] for rows in batches):
+        return Observed("a run on one batch", "one batch")
     if all(token < 256 for rows in batches for row in rows for token in row):
         return Observed("a run on single bytes", "bytes")
     if not losses[-1] < losses[0] / 2:
         return Observed(f"a loss that goes from {losses[0]:.2f} to {losses[-1]:.2f}", "untrained")
     if not text.startswith(prompt):
         return Observed(repr(text), "no prompt")
+    if (sampled := sum(len(rows) == 1 for rows in model.given)) != sizes["count"]:
+        return Observed(f"{sampled} sampled tokens, in place of {sizes['count']}", "count")
     return (
         RIGHT if text[:6] in ascii_lowercase and text[5:] else Observed(repr(text), "continuation")
     )

@@ -32,6 +32,8 @@ def _flawed_padding(slips: Slips, lengths: list[int], seq_len: int) -> float:
         kept = [length for length in lengths if length <= seq_len]
     cells = len(kept) * (max(kept) if "longest" in slips else seq_len)
     padding = sum(kept) if "real" in slips else cells - sum(kept)
+    if "abs" in slips:
+        padding = sum(abs(seq_len - length) for length in lengths)
     if "count" in slips:
         return padding
     return padding / (sum(kept) if "per token" in slips else seq_len if "row" in slips else cells)
@@ -52,6 +54,8 @@ padding = Exercise(
         "longest": "You pad to the longest document. Here every row is `seq_len` wide.",
         "dropped": "You leave out the documents that are too long. They are cut, and each still "
         "makes a row with no padding.",
+        "abs": "You count the tokens that are cut off as padding. A document that is too long "
+        "has none: count `max(0, seq_len - length)`.",
         "max": "You take the larger of `length` and `seq_len`. A row holds the smaller.",
     },
 )
@@ -89,6 +93,8 @@ def _flawed_join(slips: Slips, documents: list[list[int]], end: int) -> list[Any
         if "overwrites" in slips:
             stream = []
         piece = mark + ids if "before" in slips else ids + mark * ("once" not in slips)
+        if "each token" in slips:
+            piece = [item for token in ids for item in [token, *mark]]
         stream += [piece] if "nested" in slips else piece
     if "once" in slips:
         stream += mark
@@ -111,6 +117,8 @@ join = Exercise(
         "once": "You add the end token once, after the loop. Each document needs its own.",
         "zero": "You use 0 as the end token. Its id depends on the tokenizer: use `end`.",
         "overwrites": "Only the last document is left: your loop overwrites the stream.",
+        "each token": "You add the end token after every token. Add it once for each document, "
+        "outside the inner loop.",
         "early return": "Only the first document is there. Is `return` inside the loop?",
     },
     errors={
@@ -196,7 +204,8 @@ def _flawed_epoch(
     for first in range(0, stop, 1 if "overlap" in slips else batch_size):
         if "reshuffled" in slips and first:
             order = shuffled(n_rows)
-        chosen = order[first : first + batch_size]
+        start = first // batch_size if "batch number" in slips else first
+        chosen = order[start : start + batch_size]
         rows = [window.reference(stream, i, seq_len) for i in chosen]
         pair = torch.tensor(rows, dtype=torch.float if "floats" in slips else None).unbind(dim=1)
         batches.append([side.tolist() for side in pair] if "lists" in slips else pair)
@@ -247,6 +256,8 @@ epoch = Exercise(
         "Call `shuffled` once.",
         "last lost": "You leave out the last batch even when it is full.",
         "overlap": "Your batches move on by one row, so they overlap. Move on by `batch_size`.",
+        "batch number": "Your batch number `b` starts at place `b` of the order, so the batches "
+        "overlap. It should start at `b * batch_size`.",
         "rows apart": "You count `seq_len + 1` tokens for each row. Neighbouring rows share a "
         "token, so there are `(len(stream) - 1) // seq_len` of them.",
         "shuffles tokens": "You give `shuffled` the number of tokens. Give it the number of rows.",

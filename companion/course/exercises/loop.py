@@ -59,6 +59,8 @@ def _flawed_loss(slips: Slips, logits: Tensor, targets: Tensor) -> Tensor:
     if "padding counts" not in slips:
         picked = picked[targets > 0 if "token 0" in slips else targets != IGNORE]
     total = picked.mean() if "mean" in slips else picked.sum()
+    if "broadcast" in slips:
+        total = total * picked.numel()
     return total if "sign" in slips else -total
 
 
@@ -79,6 +81,8 @@ summed_loss = Exercise(
         "softmax twice": "You apply softmax twice. `cross_entropy` and `log_softmax` take logits.",
         "shifted again": "You shift the targets by one. They are shifted already: `targets[b, t]` "
         "belongs to `logits[b, t]`.",
+        "broadcast": "Your sum is multiplied by the number of targets, as when shapes `(N,)` and "
+        "`(N, 1)` broadcast to `(N, N)`. `gather` keeps its last axis: drop it with `[..., 0]`.",
         "token 0": "You skip the targets whose id is 0, which is a real token. Skip only `IGNORE`.",
     },
     errors={
@@ -142,7 +146,7 @@ def _flawed_accumulate(slips: Slips, model: nn.Module, batches: Batches) -> floa
         if "no backward" not in slips:
             (summed if "divided late" in slips else loss).backward()
         total = loss.item() + (0 if "last loss" in slips else total)
-    return total
+    return total / seen if "divided twice" in slips else total
 
 
 def _loss_and_gradients(answer: Callable[..., Any], targets_by_row: list[list[int]]) -> Any:
@@ -195,6 +199,8 @@ accumulate = Exercise(
         "inputs": "You count the inputs, and not all of them have a target. Use `batch.count`.",
         "cleared": "You clear the gradients inside the loop, so only the last micro-batch is left.",
         "last loss": "You return only the last micro-batch's share of the loss. Add them up.",
+        "divided twice": "You divide the loss that you return by the count twice. Each share is "
+        "divided already, so return their sum.",
         "no backward": "No gradient reaches the weights. Call `backward` on each share.",
     },
     errors={
@@ -280,6 +286,8 @@ def _flawed_train(
         elif "not clipped" not in slips:
             grads = updating.flawed_clip(Slips(), grads, 1.0)
         count = step - 1 if "adam from 0" in slips else step
+        if "last step" in slips:
+            count = steps
         for i, weight in enumerate(weights):
             decays = (weight.ndim == 2 or "all decay" in slips) and "no decay" not in slips
             state = weight.data, grads[i], m[i], v[i]
@@ -342,7 +350,7 @@ def _flawed_step(
     if "clamped" in slips:
         nn.utils.clip_grad_value_(model.parameters(), 1.0)
     elif "not clipped" not in slips:
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        nn.utils.clip_grad_norm_(model.parameters(), lr if "clipped to lr" in slips else 1.0)
     if not slips & {"rate not set", "rate late"}:
         set_rate()
     if "no update" not in slips:

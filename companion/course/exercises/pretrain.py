@@ -100,6 +100,8 @@ def _flawed_rows(slips: Slips, step: int, batch_size: int, n_rows: int, order: O
         if "order by step" in slips:
             epoch = step
         index = place if "no wrap" in slips else place % n_rows
+        if "swapped" in slips:
+            epoch, index = index, epoch
         rows.append(index if "unshuffled" in slips else order(epoch)[index])
     return rows
 
@@ -123,6 +125,8 @@ rows_for = Exercise(
         "epoch from 1": "You count epochs from 1. They count from 0.",
         "order by step": "You shuffle afresh at each step, so some rows come twice before others "
         "come once. `order` takes the epoch.",
+        "swapped": "The epoch and the place within it are swapped. The epoch is `place // n_rows`, "
+        "which `divmod` gives first, and the place within it is `place % n_rows`.",
         "no wrap": "You run off the end of an epoch. The place within it is `place % n_rows`.",
     },
 )

@@ -42,7 +42,7 @@ class _Tokenizer:
             pairs: Counter[Pair] = Counter()
             for word, ids in spelled.items():
                 for pair in pairwise(ids):
-                    pairs[pair] += counts[word]
+                    pairs[pair] += 1 if "words once" in slips else counts[word]
             best = (min if "weak" in slips else max)(pairs, key=pairs.__getitem__, default=(0, 0))
             self.merges.append((best, new))
             self.pieces.append(self.pieces[best[0]] + self.pieces[best[1]])
@@ -87,6 +87,8 @@ tokenizer = Exercise(
         "gaps": "Some id below `vocab_size` cannot be decoded, and the model may sample any of "
         "them. Go on merging until there are exactly `vocab_size` tokens.",
         "no merges": "`encode` gives one id for each byte, so no merge is ever applied.",
+        "words once": "You merge the pair that is in the most distinct words, which is not the "
+        "most frequent in the text. Count each word's pairs as often as the word occurs.",
         "weak": "Your tokens hardly shorten the training text. Merge the most frequent pair, count "
         "a word as often as it occurs, and have `encode` apply all the merges in their order.",
     },
@@ -151,6 +153,8 @@ def _flawed_train(
         falling = 1 if "no decay" in slips else (steps + 1 - step) / (steps + 1 - warmup)
         for group in optimizer.param_groups:
             group["lr"] = lr * min(rising, falling) / (10 if "peak" in slips else 1)
+            if "squared" in slips:
+                group["lr"] *= lr
         if step == 1 or "batches" not in slips:
             inputs, targets = next_batch()
         logits = model(inputs).softmax(-1) if "gradient" in slips else model(inputs)
@@ -189,6 +193,8 @@ train = Exercise(
         "shifted.",
         "peak": "The highest rate that the optimizer uses should be `lr`, at the end of the first "
         "tenth of the steps. Work out each step's rate from `lr` and `steps`.",
+        "squared": "Your rate peaks at `lr * lr`. A scheduler such as `LambdaLR` multiplies the "
+        "optimizer's rate by what your function returns, so return a factor from 0 to 1.",
         "no warm-up": "The first update already uses most of the rate. Start low, and set "
         "`group['lr']` before the update, for each group in `optimizer.param_groups`.",
         "no decay": "The rate is still high at the last step. Let it fall after the warm-up.",
@@ -264,9 +270,15 @@ def _flawed_run(
     stream = torch.tensor(made.encode(text))
     shape = settings.batch_size + ("settings" in slips), settings.seq_len
     lr = 0 if "untrained" in slips else settings.lr
-    losses = train.reference(model, lambda: batch.reference(stream, *shape), settings.steps, lr)
+    first = batch.reference(stream, *shape)
+
+    def next_batch() -> Any:
+        return first if "one batch" in slips else batch.reference(stream, *shape)
+
+    losses = train.reference(model, next_batch, settings.steps, lr)
     ids = made.encode(text[:3] if "continuation" in slips else prompt)
-    new = sample.reference(model, ids, settings.count, settings.seq_len, settings.temperature)
+    count = settings.seq_len if "count" in slips else settings.count
+    new = sample.reference(model, ids, count, settings.seq_len, settings.temperature)
     if "not a pair" in slips:
         return losses, new
     return losses, ("" if "no prompt" in slips else prompt) + made.decode(new)
@@ -281,6 +293,10 @@ run = Exercise(
         "not a pair": "Return `(losses, text)`: a list of numbers, and a str. Decode the ids.",
         "settings": "The model that you were given is not trained for `settings.steps` steps on "
         "batches of `settings.batch_size` rows of `settings.seq_len` tokens.",
+        "one batch": "Every step trains on the same batch. Give the loop a function that draws a "
+        "new one each time that it is called.",
+        "count": "You do not sample `settings.count` tokens. Check the order of the sampler's "
+        "arguments: `count` comes before `seq_len`.",
         "bytes": "The model never sees a merged token. Train the tokenizer on `text` with "
         "`settings.vocab_size`, and encode the text with it.",
         "untrained": "The loss hardly falls, on a text that is easy to learn. Get stages 2 and 3 "

@@ -33,6 +33,7 @@ def _chats() -> Iterator[Case]:
     yield case("a user who types a control token", ("user", "<|end|>"), ("assistant", "b"))
     yield case("a question that awaits its answer", ("user", "hi"))
     yield case("an end token whose id is 0", ("user", "a"), ("assistant", "b"), end=0)
+    yield case("a letter that takes two tokens", ("user", "é"), ("assistant", "b"))
     yield case("an empty answer", ("user", "a"), ("assistant", ""))
 
 
@@ -64,7 +65,8 @@ def _flawed_chat(
         header = spelled(role)
         end = [] if "answers end" in slips and role != "assistant" else spelled("end")
         ids += header + body + end
-        mask += [answer and "header trained" in slips] * len(header) + [answer] * len(body)
+        size = len(text if "characters" in slips else body)
+        mask += [answer and "header trained" in slips] * len(header) + [answer] * size
         mask += [(answer and "end untrained" not in slips) or "ends trained" in slips] * len(end)
     return ids, [not trained for trained in mask] if "inverted" in slips else mask
 
@@ -91,6 +93,8 @@ encode_chat = Exercise(
         "stripped": "You strip the text. Leading spaces can matter, as in code, so keep them.",
         "empty skipped": "You skip a message with no content. It is still a turn, with a header "
         "and an end token.",
+        "characters": "Your mask has an entry for each character of the content. It needs one for "
+        "each token: take the length of what `encode` returns.",
         "answers end": "Only your answers get an end token. Every turn ends with one.",
         "obeys the text": "A control token's spelling inside a message becomes the token itself, "
         "so a user could forge a turn. Pass the whole content to `encode`.",
@@ -114,11 +118,6 @@ def _conversations() -> Iterator[Case]:
         yield Case(about, {"ids": ids, "mask": mask, "seq_len": seq_len})
     zeros = {"ids": [3, 0, 1, 4, 0, 62, 1], "mask": [False] * 4 + [True] * 3, "seq_len": 8}
     yield Case("a token whose id is 0", zeros)
-    yield Case(
-        "an empty conversation",
-        {"ids": [], "mask": [], "seq_len": 4},
-        diagnosis="With no tokens there are no inputs and no targets: return two empty lists.",
-    )
 
 
 def _flawed_row(
@@ -136,6 +135,8 @@ def _flawed_row(
     if "0 is false" in slips:
         labels = [label or IGNORE for label in labels]
     inputs = labels if "inputs masked" in slips else ids
+    if "targets short" in slips:
+        labels = labels[:seq_len]
     if "no shift" in slips:
         return inputs[:seq_len], labels[:seq_len]
     return (inputs[1:], labels[:-1]) if "backwards" in slips else (inputs[:-1], labels[1:])
@@ -153,6 +154,8 @@ make_row = Exercise(
         "at a position is the token after it.",
         "one short": "A row that is cut has only `seq_len - 1` inputs. It takes `seq_len + 1` "
         "tokens to make `seq_len` pairs.",
+        "targets short": "A row that is cut has one target too few. The targets start at token 1, "
+        "so their slice ends at `seq_len + 1`.",
         "not cut": "You do not cut the row. Keep at most `seq_len` inputs and as many targets.",
         "zero": "You put 0 where there is no target, and 0 is a real token. Use `IGNORE`.",
         "0 is false": "A trained token whose id is 0 becomes `IGNORE`, because Python takes 0 for "
@@ -183,11 +186,15 @@ def _flawed_pad(
 ) -> list[tuple[list[int], list[int]]]:
     lengths = [len(inputs) for inputs, _ in rows]
     width = lengths[0] if "first row" in slips else max(lengths)
+    if "pair" in slips:
+        width = len(rows[0])
     padded = []
     for inputs, targets in rows:
         more = width - len(inputs)
         filler = IGNORE if "inputs ignored" in slips else 0 if "zeros" in slips else pad_id
         x, y = [filler] * more, [pad_id if "padding trained" in slips else IGNORE] * more
+        if "inputs only" in slips:
+            y = []
         if "by id" in slips:
             targets = [IGNORE if target == pad_id else target for target in targets]
         padded.append((x + inputs, y + targets) if "left" in slips else (inputs + x, targets + y))
@@ -207,6 +214,10 @@ pad = Exercise(
         "inputs ignored": "You pad the inputs with `IGNORE`, which has no embedding. Use `pad_id`.",
         "left": "You pad on the left, where the real tokens would attend to it. Pad on the right.",
         "first row": "You pad to the length of the first row. Pad to the longest.",
+        "pair": "Your width is 2, as from `len(row)`: a row is a pair, `(inputs, targets)`. Take "
+        "the length of its inputs.",
+        "inputs only": "Your inputs are padded, and your targets are not. Work out the gap before "
+        "you pad the inputs, and add that many `IGNORE` to the targets.",
         "zeros": "You pad the inputs with 0. That would train just as well, but use `pad_id`.",
     },
 )

@@ -149,3 +149,25 @@ def capital_t(stream, seq_len, batch_size, shuffled):
     order = shuffled((len(stream) - 1) // seq_len)
     starts = range(0, len(order) - batch_size + 1, batch_size)
     return [stacked(stream, order[i : i + batch_size], seq_len, torch.Tensor) for i in starts]
+
+
+@wrong("padding", "cut off as padding")
+def by_the_distance(lengths, seq_len):
+    return sum(abs(seq_len - n) for n in lengths) / (seq_len * len(lengths))
+
+
+@wrong("join", "after every token")
+def ends_every_token(documents, end):
+    out = []
+    for d in documents:
+        for t in d:
+            out.append(t)
+            out.append(end)
+    return out
+
+
+@wrong("epoch", "overlap")
+def starts_at_its_number(stream, seq_len, batch_size, shuffled):
+    order = shuffled((len(stream) - 1) // seq_len)
+    numbers = range(len(order) // batch_size)
+    return [stacked(stream, order[b : b + batch_size], seq_len) for b in numbers]

@@ -310,3 +310,76 @@ def copies_under_autograd(model, batches_for, rate_for, steps):
     accumulate(model, batches_for(1))
     for w in model.parameters():
         w.copy_(shrinks_first(w, w.grad, 0 * w, 0 * w, 1, rate_for(1), 0.1)[0])
+
+
+@wrong("summed_loss", "broadcast")
+def keeps_the_last_axis(logits, targets):
+    k = targets != IGNORE
+    z, y = logits[k], targets[k]
+    return (z.logsumexp(-1) - z.gather(-1, y[:, None])).sum()
+
+
+@wrong("accumulate", "twice")
+def divides_again(model, batches):
+    total, n = 0, sum(b.count for b in batches)
+    for b in batches:
+        loss = summed(model(b.inputs), b.targets) / n
+        loss.backward()
+        total += loss.item()
+    return total / n
+
+
+@wrong("adamw", "grow")
+def decays_upwards(weight, grad, m, v, step, lr, decay):
+    m, v = m.lerp(grad, 1 - BETA1), v.lerp(grad * grad, 1 - BETA2)
+    return (
+        weight
+        - lr * (m / (1 - BETA1**step)) / ((v / (1 - BETA2**step)).sqrt() + EPS)
+        + lr * decay * weight,
+        m,
+        v,
+    )
+
+
+@wrong("adamw", "its own beta")
+def corrects_both_alike(weight, grad, m, v, step, lr, decay):
+    m, v = m.lerp(grad, 1 - BETA1), v.lerp(grad * grad, 1 - BETA2)
+    return (
+        weight
+        - lr * ((m / (1 - BETA1**step)) / ((v / (1 - BETA1**step)).sqrt() + EPS) + decay * weight),
+        m,
+        v,
+    )
+
+
+@wrong("clip", "before squaring")
+def squares_the_sum(grads, limit):
+    n = sum(g.sum() ** 2 for g in grads).sqrt()
+    return [g * limit / n for g in grads] if n > limit else grads
+
+
+@wrong("train", "current step")
+def passes_the_total(model, batches_for, rate_for, steps):
+    ws = list(model.parameters())
+    out = []
+    m, v = [torch.zeros_like(w) for w in ws], [torch.zeros_like(w) for w in ws]
+    for s in range(1, steps + 1):
+        out.append(accumulate(model, batches_for(s)))
+        gs = one_long_vector([w.grad for w in ws], 1)
+        for i, w in enumerate(ws):
+            w.data, m[i], v[i] = shrinks_first(
+                w.data, gs[i], m[i], v[i], steps, rate_for(s), 0.1 * (w.ndim == 2)
+            )
+        model.zero_grad()
+    return out
+
+
+@wrong("step", "norm of `lr`")
+def clips_to_the_rate(model, optimizer, batches, lr):
+    for g in optimizer.param_groups:
+        g["lr"] = lr
+    loss = accumulate(model, batches)
+    nn.utils.clip_grad_norm_(model.parameters(), lr)
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss

@@ -140,3 +140,12 @@ class CopiesTheState(AssignsTheState):
     def save(self, model, optimizer, step):
         state = model.state_dict(), {"state": dict(optimizer.state)}, torch.get_rng_state(), step
         torch.save(state, self.path)
+
+
+@wrong("rows_for", "swapped")
+def unpacks_backwards(step, batch_size, n_rows, order):
+    out = []
+    for p in range((step - 1) * batch_size, step * batch_size):
+        i, e = divmod(p, n_rows)
+        out.append(order(e)[i])
+    return out

@@ -265,3 +265,45 @@ def samples_first(model, text, prompt, s):
     new = on_a_tensor(model, list(prompt.encode()), s.count, s.seq_len, s.temperature)
     tokenizer, losses = fit(model, text, s)
     return losses, prompt + tokenizer.decode(new)
+
+
+@wrong("train", "`lr * lr`")
+def schedules_the_rate_itself(model, next_batch, steps, lr):
+    opt = torch.optim.AdamW(model.parameters(), lr)
+    w = max(1, steps // 10)
+    sch = torch.optim.lr_scheduler.LambdaLR(
+        opt, lambda s: lr * min((s + 1) / w, (steps - s) / max(1, steps - w))
+    )
+    out = []
+    for _ in range(steps):
+        x, y = next_batch()
+        model.zero_grad()
+        loss = F.cross_entropy(model(x).mT, y)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        opt.step()
+        sch.step()
+        out.append(loss.item())
+    return out
+
+
+@wrong("tokenizer", "as often as the word occurs")
+class DistinctWords(SpacesStandAlone):
+    def __init__(self, text, vocab_size):
+        super().__init__(" ".join(dict.fromkeys(text.split())), vocab_size)
+
+
+@wrong("run", "the same batch")
+def draws_once(model, text, prompt, s):
+    tokenizer = WholeText(text, s.vocab_size)
+    batch = whole_rows(torch.tensor(tokenizer.encode(text)), s.batch_size, s.seq_len)
+    losses = with_a_cosine(model, lambda: batch, s.steps, s.lr)
+    new = on_a_tensor(model, tokenizer.encode(prompt), s.count, s.seq_len, s.temperature)
+    return losses, prompt + tokenizer.decode(new)
+
+
+@wrong("run", "`count` comes before `seq_len`")
+def swaps_two_sizes(model, text, prompt, s):
+    tokenizer, losses = fit(model, text, s)
+    new = on_a_tensor(model, tokenizer.encode(prompt), s.seq_len, s.count, s.temperature)
+    return losses, prompt + tokenizer.decode(new)

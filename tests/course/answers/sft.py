@@ -1,3 +1,5 @@
+import torch
+
 from tests.course.marks import right, wrong
 
 IGNORE = -100
@@ -133,3 +135,40 @@ def then_hides_the_padding(rows, pad_id):
 @wrong("pad", "no embedding")
 def ignores_both(rows, pad_id):
     return pads_both_alike(rows, IGNORE)
+
+
+@wrong("encode_chat", "each character")
+def counts_characters(messages, encode, control):
+    ids, mask = [], []
+    for m in messages:
+        ids += [control[m["role"]], *encode(m["content"]), control["end"]]
+        mask += [False] + [m["role"] == "assistant"] * (len(m["content"]) + 1)
+    return ids, mask
+
+
+@right("make_row")
+def on_tensors(ids, mask, seq_len):
+    n = min(seq_len, len(ids) - 1)
+    return ids[:n], torch.tensor(ids).masked_fill(~torch.tensor(mask), IGNORE)[1 : n + 1].tolist()
+
+
+@wrong("make_row", "one target too few")
+def ends_both_slices_alike(ids, mask, seq_len):
+    labels = [t if k else IGNORE for t, k in zip(ids, mask, strict=True)]
+    return ids[:-1][:seq_len], labels[1:seq_len]
+
+
+@wrong("pad", "a row is a pair")
+def measures_the_pair(rows, pad_id):
+    w = max(len(r) for r in rows)
+    return [(x + [pad_id] * (w - len(x)), y + [IGNORE] * (w - len(y))) for x, y in rows]
+
+
+@wrong("pad", "your targets are not")
+def measures_too_late(rows, pad_id):
+    w, out = max(len(x) for x, _ in rows), []
+    for x, y in rows:
+        x = x + [pad_id] * (w - len(x))
+        y = y + [IGNORE] * (w - len(x))
+        out.append((x, y))
+    return out
