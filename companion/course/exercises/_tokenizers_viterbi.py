@@ -11,9 +11,10 @@ VITERBI_MISTAKES = {
     "turn the list round.",
     "lowest": "You keep the lowest total, which is the least likely cut. The scores are "
     "negative, and the best total is the highest: the one closest to 0.",
-    "uncut": "The word comes back uncut. Every real total is negative, so a 0 beats them all. "
-    "Start `best[0]` at 0 and the rest at `-math.inf`, and skip a piece that is not in "
-    "`scores`: do not score it as 0.",
+    "uncut": "The word comes back uncut. Check three things. When a candidate wins, store "
+    "its total in `best`, as well as its start. Start `best[0]` at 0 and the rest at `-math.inf`: "
+    "real totals are negative, so a 0 beats them all. And skip a piece that is not in `scores`: "
+    "do not score it as 0.",
     "empty": "You return no pieces, so no candidate ever beat the total that you started with. "
     "Real totals are negative: start `best[0]` at 0 and the rest at `-math.inf`, and let "
     "`end` reach `len(word)`.",

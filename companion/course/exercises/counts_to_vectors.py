@@ -39,15 +39,24 @@ def _flawed_count(slips: Slips, tokens: list[str], n: int) -> dict[Any, Any]:
     table: dict[Any, Any] = {}
     for i in range(first, len(tokens) - ("early end" in slips), stride):
         before = tokens[i - width : i]
+        if "short context" in slips:
+            before = before[:-1]
         if "flat" in slips:
             gram = (*before, tokens[i])
             table[gram] = table.get(gram, 0) + 1
             continue
         context = " ".join(before) if "string" in slips else tuple(before)
-        if context not in table or "new row" in slips:
+        word = tokens[i - 1] if "word in context" in slips else tokens[i]
+        if "new row only" in slips and context in table:
+            continue
+        is_new = word not in table.get(context, {})
+        if context not in table or "new row" in slips or ("row for a word" in slips and is_new):
             table[context] = {}
-        so_far = 0 if "always one" in slips else table[context].get(tokens[i], 0)
-        table[context][tokens[i]] = so_far + 1
+        so_far = 0 if "always one" in slips else table[context].get(word, 0)
+        start = ("from 1" in slips) - ("from 0" in slips) if is_new else 0
+        table[context][word] = so_far + start + 1
+        if "early return" in slips:
+            break
     return table
 
 
@@ -71,6 +80,18 @@ count = Exercise(
         "string": "Your contexts are strings. Make each a tuple of tokens, with `tuple(...)`.",
         "no overlap": "You jump n tokens at a time. The n-grams overlap: one ends at every token.",
         "always pairs": "Your context is one token, whatever n is. Take the n − 1 tokens before.",
+        "from 1": "Every count is 1 too high. A new token starts at 0, before you add this "
+        "sighting.",
+        "from 0": "Every count is 1 too low. The first sighting of a token counts too.",
+        "row for a word": "When a context meets a new token, you replace its row, and lose the "
+        "other tokens. Make a row only for a context that is new.",
+        "new row only": "You count only the first time that a context comes. Is the counting "
+        "inside the `if` that makes its row?",
+        "word in context": "You count the token just before the one that you should. The token to "
+        "count comes after the context's n − 1.",
+        "short context": "Your contexts lack their last token. A slice already stops before its "
+        "end.",
+        "early return": "You count only the first n-gram. Is `return` inside the loop?",
     },
     errors={
         r"unhashable type: 'list'": "A list cannot be a dictionary's key. Use `tuple(...)`.",
@@ -113,7 +134,15 @@ def _flawed_chance(
     if "whole table" in slips:
         total = sum(sum(row.values()) for row in table.values())
     extra = k if "one k" in slips else V if "bare V" in slips else k * V
-    return (after.get(word, 0) + k * ("top" not in slips)) / (total + extra)
+    extra = k + V if "k plus V" in slips else k * len(after) if "seen words" in slips else extra
+    extra = 0 if "bottom" in slips else extra
+    seen = after.get(word, k if "default k" in slips else int("default 1" in slips))
+    added = 0 if "top" in slips else k * V if "kV on top" in slips else k
+    if "no top brackets" in slips:
+        return seen + added / (total + extra)
+    if "no bottom brackets" in slips:
+        return (seen + added) / total + extra
+    return (seen + added) / (total + extra)
 
 
 chance = Exercise(
@@ -134,6 +163,18 @@ chance = Exercise(
         "so the formula gives every word 1 / V.",
         "new word": "You return 0 for a word that never followed the context, which is just what "
         "smoothing should prevent. Take its count as 0, and use the formula.",
+        "k plus V": "You add k + V to the total. Each of V words got k more, which makes k × V.",
+        "seen words": "You add k only for the words that followed this context. All V words get "
+        "it.",
+        "bottom": "You add k to the word's count, and nothing to the total. Add k × V to that.",
+        "default k": "A missing word gets k twice: as its count, and again in the formula. Its "
+        "count is 0.",
+        "default 1": "You give a missing word a count of 1. Its count is 0, and the formula adds "
+        "k.",
+        "kV on top": "You add k × V to the word's own count. One word gets only k.",
+        "no top brackets": "You divide only k by the total. Put brackets round `count + k`.",
+        "no bottom brackets": "You divide by the total, and then add k × V. Put brackets round "
+        "their sum.",
     },
     errors={
         r"^KeyError": "You look up a word or a context that is not in the table. Use `.get`, with "
@@ -167,6 +208,12 @@ def _rounds() -> Iterator[Case]:
 def _flawed_pair_loss(slips: Slips, word: Tensor, neighbour: Tensor, impostors: Tensor) -> Tensor:
     asker = neighbour if "wrong pair" in slips else word
     real, fake = (word * neighbour).sum(dim=-1), (asker[:, None] * impostors).sum(dim=-1)
+    if "all pairs" in slips:
+        real = word @ neighbour.T
+    if "mean for dot" in slips:
+        real, fake = real / word.shape[-1], fake / word.shape[-1]
+    if "real negated" in slips:
+        real = -real
     if "sum first" in slips:
         fake = fake.sum(dim=-1, keepdim=True)
     log_chance = Tensor.sigmoid if "no logarithm" in slips else F.logsigmoid
@@ -174,6 +221,12 @@ def _flawed_pair_loss(slips: Slips, word: Tensor, neighbour: Tensor, impostors: 
     if "minus outside" in slips:
         rejected = -log_chance(fake)
     total = rejected.mean(dim=-1) if "mean of impostors" in slips else rejected.sum(dim=-1)
+    if "whole batch" in slips:
+        total = total.sum()
+    if "impostors' sign" in slips:
+        total = -total
+    if "real twice" in slips:
+        total = total + (fake.shape[-1] - 1) * log_chance(real)
     losses = -(log_chance(real) + total * ("no impostors" not in slips))
     losses = -losses if "sign" in slips else losses
     return losses if "each row" in slips else losses.sum() if "sum" in slips else losses.mean()
@@ -199,5 +252,16 @@ pair_loss = Exercise(
         "no logarithm": "You add up chances. A surprise is minus the logarithm of a chance.",
         "wrong pair": "You score the impostors against the neighbour. Score them against the word.",
         "no impostors": "You leave out the impostors, so nothing pushes any two vectors apart.",
+        "impostors' sign": "You take the impostors' surprises away from the neighbour's. Both "
+        "terms of the formula have a minus sign: mind the brackets.",
+        "all pairs": "`word @ neighbour.T` scores every word against every example's neighbour. "
+        "Multiply place by place, and sum over the last axis.",
+        "whole batch": "Each example gets the surprises of the whole batch's impostors. Sum over "
+        "K alone, with `dim=-1`.",
+        "real negated": "You negate the neighbour's score too. Only the impostors' scores are "
+        "negated.",
+        "mean for dot": "You average the products over D. A dot product adds them up.",
+        "real twice": "The neighbour's surprise is counted once for each impostor. Sum over K "
+        "first, and then add it.",
     },
 )

@@ -21,7 +21,7 @@ def _ladders() -> Iterator[Case]:
 
 
 def _flawed_fit(slips: Slips, compute: list[float], losses: list[float]) -> tuple[float, float]:
-    log = np.log10 if "base ten" in slips else np.log
+    log = np.log10 if "base ten" in slips else np.log2 if "base two" in slips else np.log
     x = np.array(compute) if "plain compute" in slips else log(compute)
     y = np.array(losses) if "plain losses" in slips else log(losses)
     if "two points" in slips:
@@ -30,6 +30,12 @@ def _flawed_fit(slips: Slips, compute: list[float], losses: list[float]) -> tupl
     if "unpacked" in slips:
         slope, intercept = intercept, slope
     a = float(intercept) if "no exp" in slips else math.exp(intercept)
+    if "ten to the" in slips:
+        a = 10 ** float(intercept)
+    if "a negated" in slips:
+        a = math.exp(-intercept)
+    if "exp of both" in slips:
+        slope = np.exp(slope) if "sign" in slips else -np.exp(-slope)
     alpha = float(slope if "sign" in slips else -slope)
     return (alpha, a) if "order" in slips else (a, alpha)
 
@@ -53,6 +59,16 @@ fit = Exercise(
         "is the logarithm of the compute.",
         "two points": "Your line joins the first run to the last, so their luck decides it. Fit "
         "all the runs.",
+        "ten to the": "You take natural logarithms, and undo them with a power of 10. Use `exp`.",
+        "base two": "You take logarithms to base 2, and undo them with `exp`. Use `np.log`.",
+        "a negated": "You negate the intercept. It is ln a as it stands: only the slope changes "
+        "sign.",
+        "exp of both": "You apply `exp` to the slope too. Only a is inside a logarithm: alpha is "
+        "minus the slope.",
+    },
+    errors={
+        r"must be real number, not list": "`math.log` takes one number. `np.log` takes a whole "
+        "list.",
     },
 )
 
@@ -75,7 +91,16 @@ def _flawed_exact_match(slips: Slips, right: Tensor, k: int) -> float:
     if "power" in slips:
         return right.float().mean().item() ** k
     rows = right.reshape(1, -1) if "across rows" in slips else right
+    rows = rows[:1] if "first row" in slips else rows[-1:] if "last row" in slips else rows
     stretches = rows.unfold(1, k, k if "no overlap" in slips else 1)
+    if "size and step" in slips:
+        stretches = rows.unfold(1, 1, k)
+    if "down the batch" in slips:
+        stretches = rows.unfold(0, k, 1)
+    if "short" in slips:
+        stretches = stretches[..., :-1]
+    if "wrong axis" in slips:
+        stretches = stretches.mT
     if "early end" in slips:
         stretches = stretches[:, :-1]
     if "first only" in slips:
@@ -83,6 +108,12 @@ def _flawed_exact_match(slips: Slips, right: Tensor, k: int) -> float:
     marks = stretches.any(dim=-1) if "any" in slips else stretches.all(dim=-1)
     if "part marks" in slips:
         marks = stretches
+    if "rows" in slips:
+        marks = marks.any(dim=1)
+    if "one row's worth" in slips:
+        return int(marks.sum()) / marks.shape[1]
+    if "one fewer" in slips:
+        return int(marks.sum()) / (len(right) * (right.shape[1] - k))
     total = 1 if "count" in slips else right.numel() if "by tokens" in slips else marks.numel()
     return int(marks.sum()) / total
 
@@ -104,6 +135,16 @@ exact_match = Exercise(
         "first only": "You score only the first k tokens of each row. Try every starting place.",
         "by tokens": "You divide by the number of tokens. Divide by the number of stretches.",
         "count": "You return how many stretches are right. Divide by how many there are.",
+        "wrong axis": "You take `all` across the stretches. `unfold` puts each stretch's tokens "
+        "on a new last axis, so use `dim=-1`.",
+        "size and step": "You swap the size and the step. It is `unfold(1, k, 1)`.",
+        "down the batch": "Your windows slide from row to row. The tokens lie along axis 1.",
+        "short": "Your stretches hold k − 1 tokens. The slice is `i : i + k`.",
+        "first row": "Only the first row counts. Is `return` inside the loop?",
+        "last row": "Only the last row counts. Do you reset your totals inside the loop?",
+        "rows": "You count the rows that hold a right stretch. Count the stretches themselves.",
+        "one row's worth": "You divide by the stretches of one row. There are B times as many.",
+        "one fewer": "You divide by T − k stretches for each row. A row has T − k + 1.",
     },
     errors={
         r"mean\(\).*dtype": "PyTorch will not take the mean of booleans. Call `.float()` first.",

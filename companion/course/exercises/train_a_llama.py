@@ -96,6 +96,8 @@ def _chances() -> Iterator[Case]:
 
 
 def _flawed_loss(slips: Slips, chances: list[float]) -> float | list[float]:
+    if "sum first" in slips:
+        return -math.log(sum(chances)) / len(chances)
     if "mean first" in slips:
         chances = [sum(chances) / len(chances)]
     base = 2 if "bits" in slips else 10 if "base ten" in slips else math.e
@@ -114,7 +116,13 @@ def _flawed_loss(slips: Slips, chances: list[float]) -> float | list[float]:
         surprises = surprises[:1] + [0.0] * (len(surprises) - 1)
     if "from 1" in slips:
         surprises = [0.0, *surprises[1:]]
-    return sum(surprises) / (1 if "sum" in slips else len(surprises))
+    n = len(surprises)
+    if "divides each time" in slips:
+        return sum(surprise * n ** (i - n) for i, surprise in enumerate(surprises))
+    if "no last" in slips:
+        surprises = surprises[:-1]
+    total = sum(surprises) + ("starts at 1" in slips)
+    return total / (1 if "sum" in slips else n - 1 if "one fewer" in slips else n)
 
 
 loss = Exercise(
@@ -138,6 +146,13 @@ loss = Exercise(
         "last only": "Only the last guess counts: your loop overwrites the total. Use `+=`.",
         "early return": "Only the first guess counts. Is `return` inside the loop?",
         "from 1": "You skip the first guess. The formula counts from 1, but a list starts at 0.",
+        "divides each time": "You divide inside the loop, so the early guesses are divided again "
+        "and again. Divide once, after the loop.",
+        "no last": "You skip the last guess. `range(n)` already stops at the last index.",
+        "starts at 1": "Your total is 1 too high before you divide. Start it at 0.",
+        "one fewer": "You divide by one fewer than the number of guesses. Divide by "
+        "`len(chances)`.",
+        "sum first": "You add the chances and then take one logarithm. Take each logarithm first.",
     },
     errors={
         r"(attribute|name) 'ln'": "Python calls the natural logarithm `math.log`.",

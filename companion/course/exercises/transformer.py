@@ -29,11 +29,23 @@ def _flawed_positions(slips: Slips, T: int, D: int) -> Tensor:
     factor = 0.5 if "bare i" in slips else 2 if "doubled twice" in slips else 1
 
     def angles(columns: Tensor) -> Tensor:
-        exponent = factor * columns / D
-        divisor = (1000 if "thousand" in slips else 10000) ** exponent
+        columns = factor * (columns + 2.0 * ("i from 1" in slips))
+        base = 1000 if "thousand" in slips else 100000 if "extra zero" in slips else 10000
+        exponent = columns // D if "floor" in slips else columns / (T if "by T" in slips else D)
+        divisor = base**exponent
+        if "no brackets" in slips:
+            return t / base**2 * (columns / 2) / D
+        if "outside" in slips:
+            return t / base**columns / D
+        if "whole fraction" in slips:
+            return (t / base) ** exponent
+        if "times" in slips:
+            divisor = base * exponent
         return t * divisor if "multiplied" in slips else t / divisor
 
     pair = [angles(twice_i).sin(), angles(twice_i + ("own angle" in slips)).cos()]
+    if "two sines" in slips:
+        pair[1] = pair[0]
     if "swapped" in slips:
         pair.reverse()
     return torch.cat(pair, dim=-1) if "halves" in slips else torch.stack(pair, dim=-1).flatten(1)
@@ -56,6 +68,22 @@ positions = Exercise(
         "from 1": "You count the positions from 1. The first row is position 0.",
         "multiplied": "You multiply by the power of 10000, so later angles grow faster. Divide.",
         "thousand": "Your base is 1000. It should be 10000.",
+        "no brackets": "You raise 10000 to the power 2, since `**` comes before `*` and `/`. Put "
+        "the whole exponent in brackets: `10000 ** (2 * i / D)`.",
+        "floor": "Your exponent is always 0, so all the angles are the same. Divide with `/`, not "
+        "`//`.",
+        "outside": "Your division by D is outside the exponent. Write `10000 ** (2 * i / D)`.",
+        "whole fraction": "You raise t / 10000 to the power. Raise only the 10000.",
+        "times": "You multiply 10000 by the exponent. A power is written `**`.",
+        "by T": "Your exponent divides by T. It should divide by D.",
+        "i from 1": "You count the angles from 1. The first has i = 0.",
+        "extra zero": "Your base is 100000. It should be 10000.",
+        "two sines": "Your odd columns hold sines too. They should hold the cosines.",
+    },
+    errors={
+        r"(sin|cos)\(\): argument 'input'": "`torch.sin` and `torch.cos` take tensors. For one "
+        "plain number, use `math.sin` and `math.cos`.",
+        r"for \^|bitwise_xor": "In Python a power is written `**`, not `^`.",
     },
 )
 
@@ -75,7 +103,17 @@ def _prefixes() -> Iterator[Case]:
 def _flawed_mask(slips: Slips, T: int, prefix: int) -> Tensor:
     t, s = torch.arange(T)[:, None], torch.arange(T)[None, :]
     past = s >= t if "future" in slips else s < t if "not itself" in slips else s <= t
-    given = (t if "rows" in slips else s) < prefix + ("one more" in slips)
+    given = (t if "rows" in slips else s) < prefix + ("one more" in slips) - ("one fewer" in slips)
+    if "one column" in slips:
+        given = s == prefix
+    if "shifted" in slips:
+        given = s <= t + prefix
+    if "next token" in slips:
+        past = s <= t + 1
+    if "only itself" in slips:
+        past = s == t
+    if "no past" in slips:
+        past = torch.zeros_like(past)
     allowed = past if "no prefix" in slips else past & given if "and" in slips else past | given
     allowed = ~allowed if "inverted" in slips else allowed
     return allowed.float() if "numbers" in slips else allowed
@@ -94,11 +132,21 @@ mask = Exercise(
         "future": "Your tokens see what comes after them. The row looks and the column is looked "
         "at, so the past is below the diagonal.",
         "rows": "You let the prefix see everything, even the text still to be written. It is the "
-        "other way round: everything may see the prefix, so fill its columns.",
+        "other way round: everything may see the prefix, so fill its columns, and not its rows.",
         "and": "You ask that a token be both earlier and in the prefix. Either is enough: use `|`.",
         "no prefix": "Your mask is causal whatever the prefix. Every token may also see the first "
         "`prefix` tokens.",
         "inverted": "Your mask is True where a token may not look. It should be the opposite.",
+        "one fewer": "Your prefix is one token too short. It is every `s < prefix`.",
+        "one column": "You open only column `prefix`. Open all those before it: `[:, :prefix]`.",
+        "shifted": "You move the diagonal by `prefix`, so every token sees that far ahead. Keep "
+        "the diagonal, and open the first `prefix` columns.",
+        "next token": "Each token sees the one after it, which is its answer. Stop at the "
+        "diagonal.",
+        "only itself": "Beyond the prefix, a token sees only itself. It may see all that came "
+        "before.",
+        "no past": "Your tokens see only the prefix. Each may also see itself, and what came "
+        "before.",
     },
     errors={
         r"Boolean value of Tensor": "Python's `or` works on one value. For tensors, use `|`, with "
@@ -149,13 +197,26 @@ def _flawed_block(
             return cross(x, x)
         return cross(x, memory, causal if "masked source" in slips else None)
 
-    steps: list[Layer] = [lambda x: own(x, x, None if "no mask" in slips else causal), look_across]
+    def look_back(x: Tensor) -> Tensor:
+        read = memory if "own reads memory" in slips else x
+        return own(x, read, None if "no mask" in slips else causal)
+
+    if "layers swapped" in slips:
+        own, cross = cross, own
+    if "own twice" in slips:
+        cross = own
+    if "inverted" in slips:
+        causal = ~causal
+    steps: list[tuple[str, Layer]] = [("own", look_back), ("cross", look_across)]
     if "across first" in slips:
         steps.reverse()
     start = x
-    for step in steps if "no mlp" in slips else [*steps, mlp]:
-        result = step(start if "side by side" in slips else x)
-        x = result if "no residual" in slips else (start if "old x" in slips else x) + result
+    for name, step in steps if "no mlp" in slips else [*steps, ("mlp", mlp)]:
+        if f"no {name}" in slips:
+            continue
+        result = step(start if {"side by side", f"{name} reads input"} & slips else x)
+        kept = start if {"old x", f"{name} adds to input"} & slips else x
+        x = result if {"no residual", f"{name} replaces"} & slips else kept + result
     return x
 
 
@@ -180,6 +241,24 @@ decoder_block = Exercise(
         "across first": "You look across before you look back. Self-attention comes first, so that "
         "a token knows what has been written when it asks the source.",
         "no mlp": "You leave out the third step, the MLP.",
+        "own replaces": "Your self-attention has no residual connection. Add its result to `x`.",
+        "cross replaces": "Your cross-attention has no residual connection. Add its result to `x`.",
+        "mlp replaces": "Your MLP has no residual connection. Return `x + mlp(x)`.",
+        "cross reads input": "Your cross-attention asks with the block's input. It should ask "
+        "with `x` as the self-attention left it.",
+        "mlp reads input": "Your MLP reads the block's input. Give it `x` as the cross-attention "
+        "left it.",
+        "cross adds to input": "You add the cross-attention's result to the block's input, which "
+        "drops the self-attention's. Add it to the newest `x`.",
+        "mlp adds to input": "You add the MLP's result to the block's input, which drops what the "
+        "two attentions fetched. Add it to the newest `x`.",
+        "no own": "The self-attention's result is never used. Begin with `x = x + own(x, x, "
+        "causal)`.",
+        "no cross": "The cross-attention's result is never used. Add `cross(x, memory)` to `x`.",
+        "own reads memory": "Your self-attention reads the memory. It should read `x` itself.",
+        "layers swapped": "You swap the two layers. `own` reads `x`, and `cross` reads the memory.",
+        "own twice": "You read the memory with `own`. That step has its own layer, `cross`.",
+        "inverted": "You invert the mask. `causal` is already True where a token may look.",
     },
     errors={
         r"missing 1 required positional argument: 'read'": "An attention layer needs to be told "
@@ -240,6 +319,10 @@ def _flawed_greedy(
         new = (-scores if "lowest" in slips else scores).argmax(dim=-1, keepdim=True)
         if "first row" in slips:
             new = new[:1].expand_as(new)
+        if "joins the start" in slips:
+            written = start
+        if "slides" in slips:
+            written = written[:, 1:]
         written = torch.cat([new, written] if "in front" in slips else [written, new], dim=1)
     return written[:, T:] if "only new" in slips else written
 
@@ -268,6 +351,9 @@ greedy = Exercise(
         "lowest": "You take the token with the lowest score. Use `argmax`.",
         "first row": "Every text gets the first text's token. Choose one for each row.",
         "in front": "You put each new token in front of the text. It goes on the end.",
+        "joins the start": "You join each new token to the text that you began with, and lose "
+        "those in between. Join it to the growing text.",
+        "slides": "You drop the first token each time that you add one. Keep the whole text.",
     },
     errors={
         r"same number of dimensions": "`torch.cat` needs both tensors to have two axes. Take the "

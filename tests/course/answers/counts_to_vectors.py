@@ -147,3 +147,37 @@ def one_minus_the_sigmoid(word, neighbour, impostors):
 def in_two_steps(word, neighbour, impostors):
     real, fake = scores_of(word, neighbour, impostors)
     return (-real.sigmoid().log() - (-fake).sigmoid().log().sum(1)).mean()
+
+
+@wrong("count", "1 too high")
+def count_starts_at_one(tokens, n):
+    table = {}
+    for i in range(len(tokens) - n + 1):
+        context, word = tuple(tokens[i : i + n - 1]), tokens[i + n - 1]
+        if context not in table:
+            table[context] = {}
+        table[context][word] = table[context].get(word, 1) + 1
+    return table
+
+
+@wrong("count", "meets a new token")
+def count_resets_the_row_for_a_new_word(tokens, n):
+    table = {}
+    for i in range(len(tokens) - n + 1):
+        context, word = tuple(tokens[i : i + n - 1]), tokens[i + n - 1]
+        if word not in table.get(context, {}):
+            table[context] = {}
+        table[context][word] = table[context].get(word, 0) + 1
+    return table
+
+
+@wrong("chance", "k + V")
+def chance_k_plus_V(table, context, word, V, k):
+    after = table.get(context, {})
+    return (after.get(word, 0) + k) / (sum(after.values()) + k + V)
+
+
+@wrong("chance", "gets k twice")
+def chance_default_of_k(table, context, word, V, k):
+    after = table.get(context, {})
+    return (after.get(word, k) + k) / (sum(after.values()) + k * V)

@@ -73,3 +73,9 @@ def flattens(marks, k):
 @wrong("exact_match", "mean of booleans")
 def never_converts(marks, k):
     return marks.unfold(1, k, 1).all(-1).mean().item()
+
+
+@wrong("exact_match", "across the stretches")
+def exact_match_all_along_axis_one(right, k):
+    windows = right.unfold(1, k, 1)
+    return windows.all(dim=1).float().mean().item()

@@ -256,3 +256,20 @@ def viterbi_with_a_high_floor(word, scores):
             if piece in scores and best[start][0] + scores[piece] > best[end][0]:
                 best[end] = (best[start][0] + scores[piece], [*best[start][1], piece])
     return best[-1][1]
+
+
+@wrong("viterbi", "store its total")
+def viterbi_never_updates_best(word, scores):
+    best = [0] + [-math.inf] * len(word)
+    back = [0] * (len(word) + 1)
+    for j in range(1, len(word) + 1):
+        for i in range(j):
+            if word[i:j] in scores:
+                total = best[i] + scores[word[i:j]]
+                if total > best[j]:
+                    back[j] = i
+    out, j = [], len(word)
+    while j > 0:
+        out.append(word[back[j] : j])
+        j = back[j]
+    return out[::-1]

@@ -128,3 +128,12 @@ def logarithm_of_the_list(chances):
 def returns_the_first_surprise(chances):
     for p in chances:
         return -math.log(p) / len(chances)
+
+
+@wrong("loss", "divide inside the loop")
+def loss_divides_inside_the_loop(chances):
+    total = 0
+    for p in chances:
+        total += -math.log(p)
+        total /= len(chances)
+    return total

@@ -179,3 +179,48 @@ def appends_the_score(model, source, written, steps):
     for _ in range(steps):
         written = torch.cat([written, model(source, written)[:, -1:].amax(-1)], dim=1)
     return written
+
+
+@wrong("positions", "whole exponent in brackets")
+def positions_no_brackets_on_the_power(T, D):
+    out = torch.zeros(T, D)
+    for t in range(T):
+        for i in range(D // 2):
+            angle = t / 10000**2 * i / D
+            out[t, 2 * i] = math.sin(angle)
+            out[t, 2 * i + 1] = math.cos(angle)
+    return out
+
+
+@wrong("positions", "always 0")
+def positions_floor_division(T, D):
+    out = torch.zeros(T, D)
+    for t in range(T):
+        for i in range(D // 2):
+            angle = t / 10000 ** (2 * i // D)
+            out[t, 2 * i] = math.sin(angle)
+            out[t, 2 * i + 1] = math.cos(angle)
+    return out
+
+
+@wrong("decoder_block", "asks with the block's input")
+def decoder_block_cross_asks_with_the_old_x(x, memory, causal, own, cross, mlp):
+    a = x + own(x, x, causal)
+    b = a + cross(x, memory)
+    return b + mlp(b)
+
+
+@wrong("decoder_block", "MLP's result to the block's input")
+def decoder_block_residual_from_the_input(x, memory, causal, own, cross, mlp):
+    a = x + own(x, x, causal)
+    b = a + cross(a, memory)
+    return x + mlp(b)
+
+
+@wrong("greedy", "that you began with")
+def greedy_joins_to_the_start(model, source, written, steps):
+    out = written
+    for _ in range(steps):
+        new = model(source, out)[:, -1].argmax(-1, keepdim=True)
+        out = torch.cat([written, new], dim=1)
+    return out

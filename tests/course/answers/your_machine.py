@@ -77,3 +77,13 @@ def no_brackets(parameters, tokens, speed):
 @wrong("hours", "whole hours")
 def floors(parameters, tokens, speed):
     return 6 * parameters * tokens // (speed * 3600)
+
+
+@wrong("rows_that_fit", "brackets round the subtraction")
+def rows_that_fit_no_brackets(memory, parameters, per_row):
+    return max(0, memory - 16 * parameters // per_row)
+
+
+@wrong("rows_that_fit", "Use `max`")
+def rows_that_fit_min_for_max(memory, parameters, per_row):
+    return min(0, (memory - 16 * parameters) // per_row)
