@@ -20,6 +20,17 @@ MISTAKES = {
     "stale square": "You work out `X @ X.mT` only once. `X` changes, so do it in every round.",
     "sign": "You subtract the middle term. Its coefficient is negative already, so add it.",
     "always five": "You always make five rounds. Make `steps` of them.",
+    "no root": "You divide by the sum of the squares. The Frobenius norm is that sum's square "
+    "root.",
+    "column norms": "You divide each column by its length. Divide each matrix by one number, its "
+    "norm over both axes: `dim=(1, 2)`.",
+    "spectral": "You divide by the largest singular value, as `ord=2` does. Use the Frobenius "
+    "norm, the root of the sum of the squares.",
+    "one round": "You get only one round. Store each result in `X`, so that the next round starts "
+    "from it, and return after the loop.",
+    "no a": "You leave out the constant `a`. The first term is `a * X`.",
+    "no square": "Your last term has `A` where it needs `A @ A`.",
+    "one more": "You make one round too many. `range(steps)` gives `steps` of them.",
     "one short": "You make one round too few. `range(steps)` gives `steps` of them.",
 }
 
@@ -45,14 +56,19 @@ def cases() -> Iterator[Case]:
 def flawed(slips: Slips, matrices: Tensor, steps: int) -> Tensor:
     def scaled(x: Tensor) -> Tensor:
         axes = (0, 1, 2) if "one norm" in slips else (2,) if "row norms" in slips else (1, 2)
-        return x / (torch.linalg.vector_norm(x, dim=axes, keepdim=True) + 1e-7)
+        norm = torch.linalg.vector_norm(x, dim=1 if "column norms" in slips else axes, keepdim=True)
+        if "spectral" in slips:
+            norm = torch.linalg.matrix_norm(x.nan_to_num(0, 0, 0), ord=2, keepdim=True)
+        return x / ((norm.square() if "no root" in slips else norm) + 1e-7)
 
     a, b, c = 3.4445, 4.7750 if "sign" in slips else -4.7750, 2.0315
     x = first = matrices if "not scaled" in slips else scaled(matrices)
+    steps = min(steps, 1) if "one round" in slips else steps + ("one more" in slips)
     for _ in range(5 if "always five" in slips else steps - ("one short" in slips)):
         if "scaled each time" in slips:
             x = scaled(x)
         square = first @ first.mT if "stale square" in slips else x @ x.mT
         fourth = square * square if "entries squared" in slips else square @ square
-        x = a * x + (b * square + c * fourth) @ x
+        fourth = square if "no square" in slips else fourth
+        x = (1 if "no a" in slips else a) * x + (b * square + c * fourth) @ x
     return x

@@ -91,7 +91,9 @@ def on_ranks(program: Program, ranks: int) -> tuple[Any, list[list[Tensor]]]:
 def broadcast(slips: Slips, model: nn.Module, rank: int, all_reduce: Collective) -> None:
     brings = bool(slips & {"sum", "mean"}) or (rank == 0) != ("others" in slips)
     own = flat(model.parameters())
-    total = all_reduce(own * brings) / (all_reduce(torch.ones(())) if "mean" in slips else 1)
+    sent = own if brings else torch.full_like(own, "ones" in slips)
+    total = all_reduce(sent) / (all_reduce(torch.ones(())) if slips & {"mean", "divided"} else 1)
+    total = sent if "left at zero" in slips else total + own if "added" in slips else total
     if "weights kept" not in slips:
         nn.utils.vector_to_parameters(total, model.parameters())
 
@@ -165,17 +167,21 @@ def backward(slips: Slips, model: nn.Module, rows: list[Row], all_reduce: Collec
     old = flat(torch.zeros_like(w) if w.grad is None else w.grad for w in weights)
     grad, loss, count = old * ("stale" in slips), torch.zeros(()), torch.zeros(())
     for inputs, targets in rows:
-        reduction = "mean" if "mean of rows" in slips else "sum"
+        reduction = "mean" if slips & {"mean of rows", "default mean"} else "sum"
         part = F.cross_entropy(model(inputs)[0], targets[0], reduction=reduction)
         grad = grad * ("last row" not in slips) + flat(torch.autograd.grad(part, weights))
         scored = targets > 0 if "token 0" in slips else targets != -100
         found = targets.numel() if "unscored" in slips else int(scored.sum())
-        loss, count = loss + part.detach(), count + (1 if "mean of rows" in slips else found)
+        loss = loss * ("last loss" not in slips) + part.detach()
+        count = count * ("last count" not in slips)
+        count += 1 if slips & {"mean of rows", "counts rows"} else found
     if "mean of ranks" in slips:
         grad, loss, count = grad / count.clamp(min=1), loss / count.clamp(min=1), torch.ones(())
 
     summed = all_reduce(flat([loss, count, grad]))
     total = count if "own count" in slips else summed[1]
+    if "ranks as well" in slips:
+        summed[2:] /= all_reduce(torch.ones(()))
     grad = grad if "own gradient" in slips else summed[2:]
     grad = grad if "summed gradient" in slips else grad / total
     for weight, piece in zip(weights, grad.split([w.numel() for w in weights]), strict=True):
@@ -219,6 +225,15 @@ BACKWARD_MISTAKES = {
     "the loop, and call `backward` for every row.",
     "summed gradient": "You leave the gradient of the summed loss. Divide it by the count too.",
     "summed loss": "You return the summed loss. Divide it by the count too.",
+    "last loss": "Only each rank's last row is in the loss that you return. Add up the rows' "
+    "losses, with `+=`.",
+    "last count": "You count only the targets of each rank's last row. Add up the rows' counts, "
+    "with `+=`.",
+    "default mean": "Each row's loss is already a mean, and you divide by the count again. Ask "
+    "`cross_entropy` for the sum, with its argument `reduction`.",
+    "counts rows": "You divide by the number of rows. Divide by the number of scored targets.",
+    "ranks as well": "You divide the gradient by the number of ranks as well as by the total "
+    "count. The total already covers every rank.",
     "token 0": "You do not count targets of 0, which is a token like any other. Count "
     "`targets != -100`.",
 }
@@ -276,17 +291,22 @@ def train(
     world_size: int,
     all_reduce: Collective,
 ) -> list[float]:
-    if "no broadcast" not in slips:
+    if not slips & {"no broadcast", "late broadcast"}:
         broadcast(slips, model, rank, all_reduce)
     losses = []
     for batch in batches:
+        batch = batches[0] if "first batch" in slips else batch
         losses.append(backward(slips, model, batch[rank::world_size], all_reduce))
         if "by value" in slips:
             nn.utils.clip_grad_value_(model.parameters(), 1.0)
         elif "no clipping" not in slips:
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        if "no step" not in slips:
+        if not slips & {"no step", "one step"}:
             optimizer.step()
+    if "one step" in slips:
+        optimizer.step()
+    if "late broadcast" in slips:
+        broadcast(slips, model, rank, all_reduce)
     return losses
 
 
@@ -297,5 +317,12 @@ TRAIN_MISTAKES = {
     "after the ranks have added their gradients, and before `optimizer.step()`.",
     "no step": "The weights never change. Call `optimizer.step()` for each batch, while the "
     "gradients are still there.",
+    "one step": "You call `optimizer.step()` only once, after the loop. Call it for each batch.",
+    "late broadcast": "You copy rank 0's weights only after training. Do it before the first step.",
+    "first batch": "Every step reads the first batch. Take the share of each batch inside the "
+    "loop.",
     "by value": "You clip each number of the gradient. Clip its norm, with `clip_grad_norm_`.",
-} | {slip: BACKWARD_MISTAKES[slip] for slip in ("mean of ranks", "mean of rows", "own loss")}
+} | {
+    slip: BACKWARD_MISTAKES[slip]
+    for slip in ("mean of ranks", "mean of rows", "own loss", "stale", "unscored", "own gradient")
+}

@@ -27,6 +27,25 @@ MISTAKES = {
     "reaches the counting line and stays there. Too low a rate has not got there yet.",
     "no data test": "You blame the learning rate for a run whose data has no order. Look at "
     "`harm` before you choose between the rates.",
+    "last norm": "You judge by the last norm alone, so one freak batch changes your verdict. Use "
+    "the median of the last five.",
+    "mean norm": "You take the mean of the recent norms, so one large norm hides four that have "
+    "vanished. Use their median.",
+    "all norms": "You judge by all the norms, so early ones hide where the run is now. Use only "
+    "the last five.",
+    "wrong baseline": "You measure divergence against `counting`. A run has diverged when its loss "
+    "is over 1.25 times `blind`.",
+    "over blind": "You call any loss over `blind` diverged. It must be over 1.25 times `blind`.",
+    "first rate": "You look at the first learning rate, which may be 0 in a warm-up. Look at the "
+    "last one.",
+    "harm alone": "You blame the data whenever `harm` is small. That test has two parts: the loss "
+    "must also be over `counting - 0.3`.",
+    "high first": "You test for a high rate before a low one. A loss over `counting + 0.3` is over "
+    "`counting - 0.3` too, so keep to the order of the table.",
+    "low first": "You test for a low rate before you look at `harm`. No rate helps on data with no "
+    "order, so keep to the order of the table.",
+    "highest val": "You compare the highest validation loss with the lowest, but the highest is "
+    "usually the first. Use the last.",
     "no margin": "You take a loss just under the counting line for learning. It must be at least "
     "0.3 under it.",
 }
@@ -51,11 +70,13 @@ def cases() -> Iterator[Case]:
         ),
         (
             flat | {"lrs": [0.0] * 14},
-            "This run's learning rate is 0. Test for that before you ask why its loss is high.",
+            "This run's last learning rate is 0, and its loss is under 1.25 times `blind`, so the "
+            "second test is the first that fits.",
         ),
         (
             flat | {"norms": [0.0] * 14},
-            "This run's gradients are 0. Test for that before you ask why its loss is high.",
+            "This run's gradients are 0, and its loss is under 1.25 times `blind`, so the third "
+            "test is the first that fits.",
         ),
         (stuck, "This run stays within 0.3 of `counting`, on data with order: its rate is high."),
         (stuck | {"harm": 0.01}, "This run is stuck, and shuffling does its data no harm."),
@@ -93,6 +114,30 @@ def cases() -> Iterator[Case]:
             flat | {"norms": [0.9, 0.01, *[2e-8] * 12]},
             "This run's gradients have vanished: its recent norm is under 1e-5, though not 0.",
         ),
+        (
+            {"norms": [*_curve(1.4, 0.8)[:-1], 0.0]},
+            "This run is healthy but for one norm of 0. Use the median of the last five norms.",
+        ),
+        (
+            flat | {"norms": [0.9] * 9 + [2e-8] * 5},
+            "This run's gradients vanished late. Use the median of the last five norms.",
+        ),
+        (
+            flat | {"norms": [2e-8] * 11 + [0.7, 2e-8, 2e-8]},
+            "This run's gradients have vanished: the median of its last five norms is under 1e-5.",
+        ),
+        (
+            {"losses": _curve(8.6, 8.2), "val_losses": [8.4, 8.2]},
+            "This run is over `blind`, but under 1.25 times it, so it has not diverged.",
+        ),
+        (
+            {"harm": 0.05},
+            "This run is healthy: its loss is far under `counting`, whatever `harm` says.",
+        ),
+        (
+            {"losses": _curve(7.6, 7.1), "val_losses": [7.4, 7.1], "harm": 0.02},
+            "This run's data has no order, and that test comes before those of the rate.",
+        ),
         ({"val_losses": [6.0, 4.2, 4.3]}, MISTAKES["any rise"]),
         (
             {"val_losses": []},
@@ -120,22 +165,33 @@ def flawed(
     counting: float,
 ) -> str:
     recent = losses[0 if "whole run" in slips else -1 if "last loss" in slips else -5 :]
-    loss, norm = mean(recent) if "mean" in slips else median(recent), median(norms[-5:])
+    loss = mean(recent) if "mean" in slips else median(recent)
+    recent = norms[0 if "all norms" in slips else -1 if "last norm" in slips else -5 :]
+    norm = mean(recent) if "mean norm" in slips else median(recent)
+    ceiling = counting if "wrong baseline" in slips else blind
+    ceiling *= 1 if "over blind" in slips else 1.25
     overfits = False
     if val_losses:
         rival = val_losses[0] if "first val" in slips else min(val_losses)
-        overfits = val_losses[-1] > rival + (0 if "any rise" in slips else 0.2)
+        latest = max(val_losses) if "highest val" in slips else val_losses[-1]
+        overfits = latest > rival + (0 if "any rise" in slips else 0.2)
 
     if overfits and "val first" in slips:
         return "overfitting"
-    if loss > 1.25 * blind or (math.isnan(loss) and "no nan" not in slips):
+    if loss > ceiling or (math.isnan(loss) and "no nan" not in slips):
         return "diverged"
-    if (min(lrs) if "any zero" in slips else lrs[-1]) == 0:
+    if (min(lrs) if "any zero" in slips else lrs[0 if "first rate" in slips else -1]) == 0:
         return "zero_lr"
     if norm == 0 or (norm < 1e-5 and "exactly zero" not in slips):
         return "vanishing_gradients"
+    if harm < 0.1 and "harm alone" in slips:
+        return "nothing_to_learn"
+    if loss > counting + 0.3 and "low first" in slips:
+        return "low_lr"
     if loss > counting - (0 if "no margin" in slips else 0.3):
         if harm < 0.1 and "no data test" not in slips:
             return "nothing_to_learn"
+        if "high first" in slips:
+            return "high_lr"
         return "low_lr" if (loss > counting + 0.3) != ("rates swapped" in slips) else "high_lr"
     return "overfitting" if overfits else "healthy"

@@ -102,13 +102,14 @@ def _sends_no_more_than_it_must(answer: Any, case: Case) -> str | None:
 
 def _flawed_ring(slips: Slips, chunks: list[Tensor], rank: int, swap: Collective) -> list[Tensor]:
     N, chunks = len(chunks), list(chunks)
-    rank = 0 if "no rank" in slips else rank
+    rank, own = 0 if "no rank" in slips else rank, list(chunks)
 
     def lap(start: int, turns: int, add: bool, way: int, arrives: int = -1) -> None:
         for turn in range(turns):
             sent = start if "same chunk" in slips else start + way * turn
-            place = sent if "wrong place" in slips else sent + arrives
-            arrived = swap(chunks[sent % N])
+            misplaced = slips & {"wrong place", "first place" if add else "second place"}
+            place = sent if misplaced else sent + arrives
+            arrived = swap((own if add and "sends its own" in slips else chunks)[sent % N])
             chunks[place % N] = chunks[place % N] + arrived if add else arrived
 
     turns = N if "long laps" in slips else N - 2 if "short laps" in slips else N - 1
@@ -137,6 +138,12 @@ ring = Exercise(
         "chunk `rank`, it is `(rank + 1) % N`.",
         "wrong place": "You put what arrives in the place of the chunk that you sent. Your "
         "neighbour's number is one lower, and so is the number of the chunk that it sent.",
+        "first place": "In the first lap you add what arrives to the chunk that you sent. Your "
+        "neighbour sent the chunk whose number is one lower, so add it to that.",
+        "second place": "In the second lap you store what arrives over the chunk that you sent. "
+        "Your neighbour sent the chunk whose number is one lower, so store it there.",
+        "sends its own": "In the first lap you send your own chunks as they were at the start. "
+        "Send on the sum that you have just made.",
         "same chunk": "You send the same chunk at every turn. Send on the one that has just "
         "arrived, so that the sum keeps growing.",
         "no rank": _NO_RANK,
@@ -188,7 +195,8 @@ def _flawed_average(
 ) -> Tensor:
     if "leaves early" in slips and count == 0:
         return gradient
-    ranks, total = all_reduce(torch.ones(())), all_reduce(count)
+    ranks = all_reduce(torch.ones(()))
+    total = all_reduce(count.clamp(min=1) if "guarded count" in slips else count)
     if "mean of means" in slips:
         gradient, total = gradient / count, ranks
     if "guarded means" in slips:
@@ -199,6 +207,10 @@ def _flawed_average(
         gradient = gradient / count * count
     if "weighted" in slips:
         gradient = gradient * count
+    if "guarded own count" in slips:
+        total = count.clamp(min=1)
+    if "mean count" in slips:
+        total = total / ranks
     if "own count" in slips:
         total = count
     if "by ranks" in slips:
@@ -242,6 +254,12 @@ average = Exercise(
         "total already covers every rank.",
         "through its mean": "You divide by this rank's count and multiply by it again, which is "
         "0 / 0 on a rank with no targets. Divide only by the total.",
+        "guarded count": "You count a rank with no targets as having one, so the total is too "
+        "large. Add up the counts as they are: only the total is divided by.",
+        "guarded own count": "You divide by this rank's own count, or by 1 if it has none. Divide "
+        "by `all_reduce(count)`, which needs no guard.",
+        "mean count": "You multiply by the number of ranks, or divide by the ranks' mean count. "
+        "This `all_reduce` is a plain sum, so divide by the total count alone.",
         "leaves early": _LEAVES,
     },
     errors={

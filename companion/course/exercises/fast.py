@@ -58,8 +58,11 @@ def _flawed_race(
         if "one start" not in slips and not ("start of the round" in slips and i):
             began = now()
         work(rivals[i])
+        began = 0 if "no start" in slips else began
         if turn >= spare or "keeps the first" in slips:
             times[i].append(began - now() if "negative" in slips else now() - began)
+    if "last round" in slips:
+        times = [row[-1:] for row in times]
     if "one list" in slips:
         return [[t for row in zip(*times, strict=True) for t in row]] * len(rivals)
     return [list(row) for row in zip(*times, strict=True)] if "by round" in slips else times
@@ -90,6 +93,10 @@ take_turns = Exercise(
         "includes those before it. Read it just before each call.",
         "one list": "All your rivals share one list, as `[[]] * n` makes them. Make a new list for "
         "each: `[[] for _ in rivals]`.",
+        "no start": "You return what the clock reads after each call. Subtract what it read just "
+        "before.",
+        "last round": "You keep only the last round. Make the lists once, before the loops, and "
+        "append to them.",
         "negative": "Your times are negative. Take the start from the end.",
     },
     errors={
@@ -115,9 +122,18 @@ def _flawed_mfu(
 ) -> float:
     weights = (2 if "forward weights" in slips else 6) * N
     scores = (4 if "forward scores" in slips else 12) * (1 if "one block" in slips else L) * T * D
+    scores //= T if "no length" in slips else 1
     each = weights + (0 if "no scores" in slips else scores)
     flops = each * (1 if "one row" in slips else B) * (1 if "one token" in slips else T)
+    if "sum unbracketed" in slips:
+        flops = weights + scores * B * T
     share = flops * seconds / rate if "times seconds" in slips else flops / seconds / rate
+    if "times rate" in slips:
+        share = flops / seconds * rate
+    if "no rate" in slips:
+        share *= rate
+    if "no seconds" in slips:
+        share *= seconds
     if "upside down" in slips:
         share = 1 / share
     return 100 * share if "percent" in slips else share
@@ -142,6 +158,15 @@ mfu = Exercise(
         "percent": "You return a percentage. Return a share, where 1 is the full rate.",
         "times seconds": "You multiply by the seconds, so a slower step would score higher. "
         "Divide by `seconds * rate`, in brackets.",
+        "times rate": "You multiply by the rate, as `/ seconds * rate` does. Divide by `(seconds * "
+        "rate)`, in brackets.",
+        "sum unbracketed": "You multiply only attention's term by `B * T`. Both terms are for one "
+        "token, so put brackets round their sum.",
+        "no rate": "You return FLOPs a second. Divide by `rate` to get the share.",
+        "no seconds": "You never divide by `seconds`. In that time the machine could have done "
+        "`seconds * rate` FLOPs.",
+        "no length": "You leave `T` out of attention's term. Each token looks at `T` others, so it "
+        "costs `12 * L * T * D`.",
         "upside down": "You divide what the machine could do by what the step did. Turn it over.",
     },
 )
@@ -185,20 +210,35 @@ def _flawed_loss(
     loss, d_hidden, d_head = torch.zeros(()), torch.zeros_like(hidden), torch.zeros_like(head)
     stop = len(hidden) // chunk * chunk if "short chunk" in slips else len(hidden)
     for start in range(0, stop, chunk):
-        x, y = hidden[start : start + chunk], targets[start : start + chunk]
+        x = hidden[start : start + chunk]
+        y = targets[0 if "first targets" in slips else start :][: len(x)]
         log_chances = (x @ head.T).log_softmax(0 if "token axis" in slips else 1)
         part = F.nll_loss(log_chances, y, reduction="mean" if "mean" in slips else "sum")
+        if "whole columns of loss" in slips:
+            part = -log_chances[:, y].sum()
+        if "chances" in slips:
+            part = F.nll_loss(log_chances.exp(), y, reduction="sum")
+        part = -part if "loss sign" in slips else part
         loss = part if "last loss" in slips else loss + part
         d_logits = log_chances.clone() if "logarithms" in slips else log_chances.exp()
+        if "logits" in slips:
+            d_logits = x @ head.T
         if "whole columns" in slips:
             d_logits[:, y] -= 1
+        elif "sets" in slips:
+            d_logits[torch.arange(len(y)), y] = -1
+        elif "adds one" in slips:
+            d_logits += F.one_hot(y, len(head))
         elif "no target" not in slips:
             d_logits -= F.one_hot(y, len(head))
         if "sign" in slips:
             d_logits = -d_logits
         d_hidden[start : start + chunk] = d_logits @ head
         d_head = d_logits.T @ x + (0 if "last gradient" in slips else d_head)
-    return loss, d_hidden, d_head
+        if "early return" in slips:
+            break
+    loss = loss / len(hidden) if "mean at the end" in slips else loss
+    return (loss, d_head, d_hidden) if "order" in slips else (loss, d_hidden, d_head)
 
 
 def _holds_little(answer: Callable[..., Any], case: Case) -> str | None:
@@ -244,6 +284,21 @@ chunked_loss = Exercise(
         "logarithms": "Your gradient starts from the log-chances. Take `exp` of them first.",
         "short chunk": "You drop the tokens after the last full chunk. Keep the short one too.",
         "last loss": "You return only the last chunk's loss. Add them up.",
+        "loss sign": "Your loss is negative. It is minus the log-probability of each true token.",
+        "whole columns of loss": "Your loss takes `[:, targets]`, which is every target's column "
+        "in every row. Index with `[torch.arange(len(targets)), targets]`.",
+        "chances": "Your loss adds up probabilities. Take it from the log-probabilities, before "
+        "`exp`.",
+        "logits": "Your gradient starts from the logits. It should start from their softmax.",
+        "sets": "You set the true token's entry to -1. Subtract 1 from it, with `-=`.",
+        "adds one": "You add 1 to the true token's chance. Subtract it.",
+        "first targets": "Every chunk gets the first targets. Cut `targets` at the same places as "
+        "`hidden`.",
+        "early return": "Only the first chunk is counted. Put `return` after the loop, not inside "
+        "it.",
+        "mean at the end": "You return the mean loss. Return the sum: the caller divides.",
+        "order": "You return the two gradients the wrong way round. The one for `hidden` comes "
+        "first.",
         "token axis": "Your softmax runs over the tokens. It should run over the vocabulary.",
     },
     errors={

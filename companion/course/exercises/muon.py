@@ -47,19 +47,30 @@ def _flawed(slips: Slips, weights: list[Tensor], averages: list[Tensor], lr: flo
         assert weight.grad is not None
         grad = _orthogonal(weight.grad) if "too early" in slips else weight.grad
         new = keep * average + (1 - keep) * grad
+        if "added on" in slips:
+            new = average + new
+        if "no decay" in slips:
+            new = average + (1 - keep) * grad
+        if "whole gradient" in slips:
+            new = keep * average + grad
         direction = keep * new + (1 - keep) * grad
         if "forgets" not in slips:
-            average.copy_(new)
+            average.copy_(direction if "stores the mix" in slips else new)
         if "no look ahead" in slips:
             direction = new
         if not slips & {"not orthogonal", "too early"}:
             direction = _orthogonal(direction)
         side = min(weight.shape) if "shorter side" in slips else max(weight.shape)
         side = len(weight) if "rows" in slips else side
+        side = weight.shape[1] if "columns" in slips else side
+        side = weight.numel() if "entries" in slips else side
         size = 1 if "no side" in slips else side if "no root" in slips else math.sqrt(side)
+        size = 1 / size if "divides" in slips else size
         size *= (1 if "no fifth" in slips else 0.2) * (1 if "no lr" in slips else lr)
         if "not in place" not in slips:
             weight += (size if "uphill" in slips else -size) * direction
+        if "first only" in slips:
+            return
 
 
 step = Exercise(
@@ -88,6 +99,17 @@ step = Exercise(
         "shorter side": "You scale by the shorter side. Use `max(weight.shape)`.",
         "rows": "You scale by the number of rows. Use the longer side, `max(weight.shape)`.",
         "no root": "You multiply by the longer side itself. Take its square root.",
+        "columns": "You scale by the number of columns. Use the longer side, `max(weight.shape)`.",
+        "added on": "You add the new average to the old one, so it keeps growing. Replace it, with "
+        "`average.copy_(...)`.",
+        "no decay": "Your average never forgets. Multiply it by 0.9 before you add a tenth of the "
+        "gradient.",
+        "whole gradient": "You add the whole gradient to the average. Add a tenth of it.",
+        "stores the mix": "You store the second mix in the average too. It is for this step only, "
+        "so make it in a new tensor, and not in place.",
+        "entries": "You scale by the number of entries. Use the longer side, `max(weight.shape)`.",
+        "divides": "You divide by the root of the longer side. Multiply by it.",
+        "first only": "Only the first matrix moves. Look for a `return` inside your loop.",
         "no lr": "You never multiply by `lr`.",
     },
     errors={

@@ -39,6 +39,14 @@ def _flawed_shard(slips: Slips, rows: list[Any], rank: int, world_size: int) -> 
         return rows[rank * each : (rank + 1) * each if rank < world_size - 1 else None]
     if "rounds up" in slips:
         return rows[rank * most : (rank + 1) * most]
+    if "one colon" in slips:
+        return rows[rank:world_size]
+    if "from one" in slips:
+        return rows[rank + 1 :: world_size]
+    if "overlaps" in slips:
+        return rows[rank * each : (rank + 1) * each + (rank < len(rows) % world_size)]
+    if "no stride" in slips:
+        return rows[rank : rank + each]
     return rows[0 if "no rank" in slips else rank :: world_size]
 
 
@@ -56,6 +64,13 @@ shard = Exercise(
         "last takes the rest": f"One rank takes all the rows that are left over. {_EVEN}",
         "rounds up": f"You round each share up, which leaves the last rank short. {_EVEN}",
         "all rows": "Every rank gets the whole batch, so none saves any work.",
+        "one colon": "`rows[rank:world_size]` stops at `world_size`. To step by it, use two "
+        "colons.",
+        "from one": "No rank gets the first row. Ranks count from 0, as rows do.",
+        "overlaps": "You give the first ranks an extra row, but the next share starts where it did "
+        "before. Move each start along by the extra rows before it.",
+        "no stride": "Your share starts at row `rank`, so the shares overlap. A block starts after "
+        "all the rows of the ranks before it.",
         "no rank": "Every rank gets the same rows. Which rows it takes must depend on `rank`.",
     },
     errors={"A share is not a list": "Return this rank's rows as a list, even if it has none."},
@@ -90,6 +105,14 @@ broadcast = Exercise(
         "others must bring zeros.",
         "mean": "Every rank gets the mean of all the ranks' weights, which is smaller than a "
         "random start should be. To get rank 0's alone, the others must bring zeros.",
+        "added": "You add rank 0's weights to each rank's own. Replace them, with "
+        "`weight.copy_(...)`.",
+        "ones": "The other ranks bring ones, which are added to every weight. They must bring "
+        "zeros.",
+        "divided": "You divide by the number of ranks. The others bring zeros, so the sum is rank "
+        "0's weights already.",
+        "left at zero": "The other ranks' weights end as zeros. `all_reduce` leaves its argument "
+        "as it was, so copy what it returns into each weight.",
         "others": "Rank 0 brings zeros and the others bring their weights. Turn that round.",
     },
     errors=ERRORS,
@@ -134,8 +157,9 @@ def _fills_its_buckets(answer: Any, case: Case) -> str | None:
     sent = [turn[0].numel() for turn in _run_buckets(answer, *case.args.values())[1]]
     if over := [size for size in sent if size > limit and size not in sizes]:
         return (
-            f"One call carries {over[0]} numbers, and the limit is {limit}. Send a bucket before "
-            "the tensor that would overfill it."
+            f"One call carries {over[0]} numbers, and the limit is {limit}. Measure each tensor "
+            "with `numel()`, since `len` counts only its first axis, and send a bucket before the "
+            "tensor that would overfill it."
         )
     whole, filled = 0, limit  # how many buckets it takes if no tensor is cut
     for size in sizes:
@@ -143,7 +167,8 @@ def _fills_its_buckets(answer: Any, case: Case) -> str | None:
     if len(sent) > (enough := max(whole, math.ceil(sum(sizes) / limit))):
         return (
             f"You make {len(sent)} calls where {enough} would do, and each has a fixed delay. Join "
-            "neighbouring tensors for as long as they fit within the limit."
+            "neighbouring tensors for as long as they fit within the limit, which they may "
+            "reach exactly. If you keep a running size, start it again with each new bucket."
         )
     return None
 

@@ -19,8 +19,25 @@ def _curves() -> Iterator[Case]:
     )
 
 
+def _middle(slips: Slips, part: list[float]) -> float:
+    if not part:
+        return part[0] if slips & {"unsorted", "upper middle"} else statistics.median(part)
+    part, half = part if "unsorted" in slips else sorted(part), len(part) // 2
+    is_odd = bool(len(part) % 2) != ("parity" in slips)
+    if "upper middle" in slips or (is_odd and "always two" not in slips):
+        return part[half]
+    lower, upper = part[half - 1], part[half]
+    if "low" in slips:
+        return lower
+    if "brackets" in slips:
+        return lower + upper / 2
+    return (lower + upper) // 2 if "floor" in slips else (lower + upper) / 2
+
+
 def _flawed_smooth(slips: Slips, values: list[float], window: int) -> list[float]:
     window = 3 if "fixed window" in slips else window + ("one too many" in slips)
+    window -= "one too few" in slips
+    values = sorted(values) if "sorted first" in slips else values
     result: list[float] = []
     for i in range(window - 1 if "whole windows" in slips else 0, len(values)):
         start, stop = i + 1 - window, i + 1
@@ -36,10 +53,8 @@ def _flawed_smooth(slips: Slips, values: list[float], window: int) -> list[float
         part = source[start if "negative start" in slips else max(0, start) : stop]
         if "mean" in slips:
             result.append(statistics.mean(part))
-        elif "unsorted" in slips or "upper middle" in slips:
-            result.append((part if "unsorted" in slips else sorted(part))[len(part) // 2])
         else:
-            result.append((statistics.median_low if "low" in slips else statistics.median)(part))
+            result.append(_middle(slips, part))
     return result
 
 
@@ -71,6 +86,15 @@ smooth = Exercise(
         "unsorted": "You take the middle of the window without sorting it. Sort it first.",
         "feeds back": "You overwrite the list as you go, so later windows read smoothed values. "
         "Read from `values`, and write to a new list.",
+        "floor": "You halve the middle two with `//`, which rounds down. Use `/`.",
+        "brackets": "You halve only one of the middle two. Put brackets round their sum.",
+        "always two": "You average two values even when their number is odd. Then the median is "
+        "the middle one alone.",
+        "parity": "You have odd and even the wrong way round. An odd number of values has one "
+        "middle, and an even number has two.",
+        "one too few": "Your window holds one value too few. It starts at `i - window + 1`.",
+        "sorted first": "You sort the whole curve, which loses the order of the steps. Cut out a "
+        "window first, and sort only that.",
         "fixed window": "Your window always holds three values. Use the argument `window`.",
     },
     errors={
@@ -111,12 +135,14 @@ def _flawed_early_stop(
     slips: Slips, steps: list[int], val_losses: list[float], patience: int
 ) -> tuple[float, float] | None:
     patience = 1 if "no patience" in slips else patience + ("one late" in slips)
+    patience -= "one early" in slips
     i = best = waited = 0
-    for i in range(1, len(steps)):
-        rival = val_losses[i - 1 if "previous" in slips else best]
+    for i in range(0 if slips & {"first counts", "from zero"} else 1, len(steps)):
+        rival = val_losses[i - 1 if "previous" in slips else 0 if "first rival" in slips else best]
+        rival = 0 if "from zero" in slips else rival
         if val_losses[i] < rival or ("ties" in slips and val_losses[i] == rival):
             waited = waited if "no reset" in slips else 0
-            best = i if val_losses[i] <= val_losses[best] else best
+            best = i if val_losses[i] <= val_losses[best] or "first rival" in slips else best
         else:
             waited += 1
         if waited >= patience:
@@ -124,6 +150,7 @@ def _flawed_early_stop(
     else:
         if "no ending" in slips:
             return None
+        best = i if "last twice" in slips else best
     if "hindsight" in slips:
         best = val_losses.index(min(val_losses))
     names = range(len(steps)) if "positions" in slips else steps
@@ -149,6 +176,15 @@ early_stop = Exercise(
         "last step and the best one.",
         "no patience": "You stop at the first bad reading. Wait for `patience` of them in a row.",
         "the loss": "You return the best loss. Return the step at which it was measured.",
+        "first counts": "You start with the first reading as the best, and then count it as "
+        "failing to beat itself. Start the best at `math.inf`, or the loop at the second reading.",
+        "from zero": "No reading ever counts as a new best. If your best starts at 0, no loss can "
+        "beat it: start it at `math.inf`.",
+        "first rival": "You compare every reading with the first. When one beats the best, store "
+        "its loss as well as its step.",
+        "one early": "You stop one reading too soon. Wait until `patience` of them have failed.",
+        "last twice": "When patience never runs out, you return the last step as the best too. The "
+        "best may be earlier.",
         "swapped": "Your pair is the wrong way round. The step at which to stop comes first.",
     },
 )

@@ -189,3 +189,19 @@ def nothing_to_add(gradient, count, all_reduce):
 @wrong("average", "has that weight already")
 def weighted_again(gradient, count, all_reduce):
     return all_reduce(count * gradient) / all_reduce(count)
+
+
+@wrong("ring", "In the first lap you add")
+def ring_sent_slot(chunks, rank, swap):
+    N, c = len(chunks), list(chunks)
+    for t in range(N - 1):
+        got = swap(c[(rank - t) % N])
+        c[(rank - t) % N] = c[(rank - t) % N] + got
+    for t in range(N - 1):
+        c[(rank - t) % N] = swap(c[(rank + 1 - t) % N])
+    return c
+
+
+@wrong("average", "as having one")
+def average_clamped(gradient, count, all_reduce):
+    return all_reduce(gradient) / all_reduce(count.clamp(min=1))

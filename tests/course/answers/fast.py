@@ -211,3 +211,23 @@ def plain_transpose(matrices, steps):
 @wrong("orthogonalize", "a norm of 0")
 def no_epsilon(matrices, steps):
     return rounds(matrices / matrices.norm(dim=(1, 2), keepdim=True), steps)
+
+
+@wrong("mfu", "multiply by the rate")
+def mfu_brackets(N, L, D, B, T, seconds, rate):
+    return (6 * N + 12 * L * T * D) * B * T / seconds * rate
+
+
+@wrong("mfu", "brackets round their sum")
+def mfu_sum_brackets(N, L, D, B, T, seconds, rate):
+    return (6 * N + 12 * L * T * D * B * T) / (seconds * rate)
+
+
+@wrong("orthogonalize", "square root")
+def orthogonalize_no_root(matrices, steps):
+    a, b, c = A, B, C
+    x = matrices / (matrices.square().sum(dim=(1, 2), keepdim=True) + 1e-7)
+    for _ in range(steps):
+        square = x @ x.mT
+        x = a * x + (b * square + c * square @ square) @ x
+    return x

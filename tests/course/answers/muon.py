@@ -51,3 +51,21 @@ def plain_momentum_unscaled(weights, averages, lr):
 def watched_by_autograd(weights, averages, lr):
     for w, m in zip(weights, averages, strict=True):
         w -= lr * size(w) * orthogonal(w.grad.lerp(m.lerp_(w.grad, 0.1), 0.9))
+
+
+@wrong("step", "number of columns")
+def step_columns(weights, averages, lr):
+    with torch.no_grad():
+        for w, m in zip(weights, averages, strict=True):
+            m.copy_(0.9 * m + 0.1 * w.grad)
+            o = orthogonal(0.9 * m + 0.1 * w.grad)
+            w -= lr * 0.2 * w.shape[1] ** 0.5 * o
+
+
+@wrong("step", "keeps growing")
+def step_adds(weights, averages, lr):
+    with torch.no_grad():
+        for w, m in zip(weights, averages, strict=True):
+            m += 0.9 * m + 0.1 * w.grad
+            o = orthogonal(0.9 * m + 0.1 * w.grad)
+            w -= lr * 0.2 * max(w.shape) ** 0.5 * o

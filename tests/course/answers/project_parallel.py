@@ -203,3 +203,79 @@ def never_clips(*arguments):
 def everyone_reads_everything(model, optimizer, batches, rank, world_size, all_reduce):
     as_one_vector(model, rank, all_reduce)
     return list(steps(model, optimizer, batches, all_reduce))
+
+
+@wrong("shard", "two colons")
+def shard_colon(rows, rank, world_size):
+    return rows[rank:world_size]
+
+
+@wrong("broadcast", "bring ones")
+def broadcast_ones(model, rank, all_reduce):
+    with torch.no_grad():
+        for w in model.parameters():
+            w.copy_(all_reduce(w if rank == 0 else torch.ones_like(w)))
+
+
+@wrong("broadcast", "Replace them")
+def broadcast_added(model, rank, all_reduce):
+    with torch.no_grad():
+        for w in model.parameters():
+            w.add_(all_reduce(w if rank == 0 else torch.zeros_like(w)))
+
+
+@wrong("sum_in_buckets", "start it again")
+def sum_in_buckets_no_reset(tensors, limit, all_reduce):
+    groups, size = [[]], 0
+    for t in tensors:
+        if groups[-1] and size + t.numel() > limit:
+            groups.append([])
+        groups[-1].append(t)
+        size += t.numel()
+    out = []
+    for g in groups:
+        flat = all_reduce(torch.cat([t.flatten() for t in g]))
+        out += [p.view_as(t) for p, t in zip(flat.split([t.numel() for t in g]), g, strict=True)]
+    return out
+
+
+@wrong("sum_in_buckets", "`numel()`")
+def sum_in_buckets_len(tensors, limit, all_reduce):
+    groups, size = [[]], 0
+    for t in tensors:
+        if groups[-1] and size + len(t) > limit:
+            groups.append([])
+            size = 0
+        groups[-1].append(t)
+        size += len(t)
+    out = []
+    for g in groups:
+        flat = all_reduce(torch.cat([t.flatten() for t in g]))
+        out += [p.view_as(t) for p, t in zip(flat.split([t.numel() for t in g]), g, strict=True)]
+    return out
+
+
+@wrong("backward", "last row is in the loss")
+def backward_last_row(model, rows, all_reduce):
+    model.zero_grad()
+    total, count = 0.0, 0
+    for x, y in rows:
+        loss = F.cross_entropy(model(x)[0], y[0], reduction="sum")
+        loss.backward()
+        total = loss.item()
+        count += int((y != -100).sum())
+    total, count = all_reduce(torch.tensor([total, count]))
+    for w in model.parameters():
+        w.grad = all_reduce(torch.zeros_like(w) if w.grad is None else w.grad) / count
+    return float(total / count)
+
+
+@wrong("train", "only once")
+def train_step_outside(model, optimizer, batches, rank, world_size, all_reduce):
+    as_one_vector(model, rank, all_reduce)
+    losses = []
+    for batch in batches:
+        losses.append(counting_first(model, in_blocks(batch, rank, world_size), all_reduce))
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    return losses

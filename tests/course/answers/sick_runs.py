@@ -154,3 +154,76 @@ def expects_validation(losses, lrs, norms, val_losses, *others):
 @wrong("diagnose", "larger vocabulary")
 def fixed_landmarks(losses, lrs, norms, val_losses, harm, blind, counting):
     return by_early_returns(losses, lrs, norms, val_losses, harm, 7.6, 6.0)
+
+
+@wrong("smooth", "without sorting")
+def smooth_unsorted(values, window):
+    out = []
+    for i in range(len(values)):
+        s = list(values[max(0, i - window + 1) : i + 1])
+        n = len(s)
+        out.append(s[n // 2] if n % 2 else (s[n // 2 - 1] + s[n // 2]) / 2)
+    return out
+
+
+@wrong("smooth", "rounds down")
+def smooth_floor(values, window):
+    out = []
+    for i in range(len(values)):
+        s = sorted(values[max(0, i - window + 1) : i + 1])
+        n = len(s)
+        out.append(s[n // 2] if n % 2 else (s[n // 2 - 1] + s[n // 2]) // 2)
+    return out
+
+
+@wrong("early_stop", "failing to beat itself")
+def early_stop_first_twice(steps, val_losses, patience):
+    best, at, bad = val_losses[0], steps[0], 0
+    for step, loss in zip(steps, val_losses, strict=True):
+        if loss < best:
+            best, at, bad = loss, step, 0
+        else:
+            bad += 1
+        if bad >= patience:
+            return step, at
+    return steps[-1], at
+
+
+@wrong("diagnose", "last norm alone")
+def diagnose_last_norm(losses, lrs, norms, val_losses, harm, blind, counting):
+    loss, norm = by_a_queue(losses, 5)[-1], norms[-1]
+    if math.isnan(loss) or loss > 1.25 * blind:
+        return "diverged"
+    if lrs[-1] == 0:
+        return "zero_lr"
+    if norm < 1e-5:
+        return "vanishing_gradients"
+    if loss > counting - 0.3 and harm < 0.1:
+        return "nothing_to_learn"
+    if loss > counting + 0.3:
+        return "low_lr"
+    if loss > counting - 0.3:
+        return "high_lr"
+    if val_losses and val_losses[-1] > min(val_losses) + 0.2:
+        return "overfitting"
+    return "healthy"
+
+
+@wrong("diagnose", "divergence against `counting`")
+def diagnose_counting(losses, lrs, norms, val_losses, harm, blind, counting):
+    loss, norm = by_a_queue(losses, 5)[-1], by_a_queue(norms, 5)[-1]
+    if math.isnan(loss) or loss > 1.25 * counting:
+        return "diverged"
+    if lrs[-1] == 0:
+        return "zero_lr"
+    if norm < 1e-5:
+        return "vanishing_gradients"
+    if loss > counting - 0.3 and harm < 0.1:
+        return "nothing_to_learn"
+    if loss > counting + 0.3:
+        return "low_lr"
+    if loss > counting - 0.3:
+        return "high_lr"
+    if val_losses and val_losses[-1] > min(val_losses) + 0.2:
+        return "overfitting"
+    return "healthy"
