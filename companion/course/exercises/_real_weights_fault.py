@@ -46,6 +46,10 @@ FAULT_MISTAKES = {
     "any first": "You compare the result of `.any()` with the tolerance, so every error but zero "
     "counts. Compare first: `(errors > tolerance).any()`.",
     "flat index": "You return an index into all the (block, token) pairs. Return the block's.",
+    "over the blocks": "Your `any` runs over the blocks, so you find the first token that is ever "
+    "wrong. Run it over the tokens, `dim=1`, which leaves one answer for each block.",
+    "skips block 0": "You never look at block 0. Start the search there.",
+    "all of them": "You return every block that disagrees. Return only the first.",
 }
 
 
@@ -69,12 +73,16 @@ def _flawed_errors(slips: Slips, found: Tensor, right: Tensor) -> Tensor:
     return next((pooled[slip][:, None] for slip in pooled if slip in slips), errors)
 
 
-def flawed_fault(slips: Slips, found: Tensor, right: Tensor, tolerance: float) -> int | None:
+def flawed_fault(slips: Slips, found: Tensor, right: Tensor, tolerance: float) -> object:
     errors = _flawed_errors(slips, found, right)
     over = errors > (1e-4 if "fixed tolerance" in slips else tolerance)
     over = ~over if "inverted" in slips else over
+    over = over.T if "over the blocks" in slips else over
     wrong = over.all(1) if "every token" in slips else over.any(1)
     blocks = wrong[: 1 if "gives up" in slips else None].nonzero().flatten().tolist()
+    blocks = [i for i in blocks if i > 0] if "skips block 0" in slips else blocks
+    if "all of them" in slips:
+        return blocks
     if not blocks:
         return 0 if "zero for none" in slips else -1 if "minus one for none" in slips else None
     index = blocks[-1 if "last" in slips else 0]

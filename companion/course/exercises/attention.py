@@ -66,9 +66,9 @@ def causal_weights(scores: Float[Tensor, "B H T T"]) -> Float[Tensor, "B H T T"]
 
 
 LARGE_SCORES = (
-    "Your code is right for small scores and fails on large ones, where `exp` overflows or a "
-    "finite stand-in for −inf is outbid. Put a true −inf in the future, and then call `softmax`, "
-    "which subtracts each row's maximum for you."
+    "Your code is right for small scores and fails on large ones, where `exp` overflows, a "
+    "whole row rounds to 0, or a finite stand-in for −inf is outbid. Put a true −inf in the "
+    "future, and then call `softmax`, which subtracts each row's maximum for you."
 )
 ZERO_SCORES = (
     "Your code fails where a score is exactly 0. If you find the future by looking for zeros "
@@ -91,10 +91,30 @@ def _weight_cases() -> Iterator[Case]:
     )
 
 
+BY_HAND_MISTAKES = {
+    "no keepdim": "Your row totals have lost their last axis, so they no longer line up with the "
+    "rows. Give `sum` the argument `keepdim=True`.",
+    "totals across": "You divide column j by the total of row j. The totals must stand in a "
+    "column, (B, H, T, 1): use `sum(dim=-1, keepdim=True)`.",
+    "one total": "You divide by one total for the whole tensor. Each row needs its own: use "
+    "`sum(dim=-1, keepdim=True)`.",
+    "no total": "You take `exp`, and never divide by each row's total.",
+    "top before mask": "You subtract a maximum that includes the future. When that is far above "
+    "the rest, every `exp` in the row rounds to 0, and you divide 0 by 0. Mask first.",
+}
+
+
 def _flawed_weights_alone(slips: Slips, scores: Tensor) -> Tensor:
-    return flawed_weights(
-        slips, scores / scores.shape[-1] ** 0.5 if "rescaled" in slips else scores
-    )
+    scores = scores / scores.shape[-1] ** 0.5 if "rescaled" in slips else scores
+    if not slips & BY_HAND_MISTAKES.keys():
+        return flawed_weights(slips, scores)
+    masked = flawed_weights(Slips(slips | {"no softmax"}), scores)
+    top = (scores if "top before mask" in slips else masked).amax(-1, keepdim=True)
+    shares = (masked if slips & {"one total", "no total"} else masked - top).exp()
+    totals = shares.sum(-1, keepdim="no keepdim" not in slips)
+    totals = totals.mT if "totals across" in slips else totals
+    totals = shares.sum() if "one total" in slips else totals
+    return shares if "no total" in slips else shares / totals
 
 
 def _rows_sum_to_one(answer: Any, case: Case) -> str | None:
@@ -113,7 +133,8 @@ weights = Exercise(
     cases=_weight_cases,
     flawed=_flawed_weights_alone,
     mistakes=WEIGHT_MISTAKES
-    | {"rescaled": "You divide the scores by √T. They arrive already scaled: leave them as is."},
+    | {"rescaled": "You divide the scores by √T. They arrive already scaled: leave them as is."}
+    | BY_HAND_MISTAKES,
     properties=[
         _future_is_zero,
         _rows_sum_to_one,

@@ -126,6 +126,12 @@ def _flawed_gradient(slips: Slips, tokens: Tensor, upstream: Tensor, vocab_size:
         tokens, upstream = tokens[:1], upstream[:1]
     if "first token" in slips:
         tokens, upstream = tokens[:1, :1], upstream[:1, :1]
+    if "last position" in slips:
+        upstream = upstream * (torch.arange(upstream.shape[1]) < T - 1)[:, None]
+    if "id 0" in slips:
+        upstream = upstream * (tokens != 0)[..., None]
+    if "last id" in slips:
+        upstream = upstream * (tokens != vocab_size - 1)[..., None]
     if "summed over D" in slips:
         upstream = upstream.sum(dim=-1, keepdim=True).expand_as(upstream)
     if "positions" in slips:
@@ -147,6 +153,7 @@ def _flawed_gradient(slips: Slips, tokens: Tensor, upstream: Tensor, vocab_size:
     result = result / (B * T) if "batch mean" in slips else result
     result = result / B if "text mean" in slips else result
     result = result + 1 if "from ones" in slips else result
+    result = result + (uses == 0) if "unused ones" in slips else result
     result = 0 * result if "zeros" in slips else result
     result = -result if "negated" in slips else result
     return result.mT if "transposed" in slips else result
@@ -189,6 +196,11 @@ gradient = Exercise(
         "negated": "You subtract. The gradient is the plain sum, and the minus sign belongs to "
         "the training step.",
         "from ones": "Your sum starts from ones. Start from zeros, so that an unused row gets 0.",
+        "unused ones": "The rows of unused ids hold ones. They had no effect on the loss, so start "
+        "from zeros.",
+        "last position": "You miss each text's last token. `range(T)` already stops at T − 1.",
+        "id 0": "Row 0 gets no gradient. Ids start at 0, and that one is a token like any other.",
+        "last id": "The last row gets no gradient. `range(vocab_size)` already stops at V − 1.",
     },
     errors={
         r"Index is supposed to be a vector|Number of indices.*should be equal": "`index_add` "

@@ -173,6 +173,13 @@ LLAMA_MISTAKES = {
     "argmax": "You pick the best token. Return all V logits, and leave the choice to the caller.",
     "scaled embeddings": "You multiply the embeddings by √D. The first Transformer did, but a "
     "Llama does not.",
+    "first ids as positions": "You give `rope_angles` the first text's ids. It wants their "
+    "positions, `torch.arange(T)`.",
+    "no last block": "The last block never runs. Loop over all of `self.layers`.",
+    "no first block": "The first block never runs. Loop over all of `self.layers`, from 0.",
+    "one block repeated": "You run the first block again and again. Each has its own weights: "
+    "loop over `self.layers`.",
+    "cos twice": "You pass the cosines twice. The second should be `angles.sin()`.",
 }
 
 
@@ -180,11 +187,14 @@ def _flawed_turn(slips: Slips, config: LlamaConfig, tokens: Tensor) -> tuple[Ten
     count = tokens.shape[0 if "batch positions" in slips else 1]
     count -= "one position short" in slips
     positions = torch.arange(config.max_seq_len if "all positions" in slips else count)
+    positions = tokens[0] if "first ids as positions" in slips else positions
     angles = rope_angles(
         tokens if "ids as positions" in slips else positions,
         config.dim if "model width" in slips else config.head_dim,
         10_000.0 if "default theta" in slips else config.rope_theta,
     )
+    if "cos twice" in slips:
+        return angles.cos(), angles.cos()
     if "raw angles" in slips:
         return angles, angles
     return (angles.sin(), angles.cos()) if "sin and cos" in slips else (angles.cos(), angles.sin())
@@ -196,7 +206,9 @@ def _flawed_llama(slips: Slips, model: Llama, tokens: Tensor) -> Tensor:
     x = x * model.config.dim**0.5 if "scaled embeddings" in slips else x
     x = start = model.norm(x) if "norm first" in slips else x
     depth = 0 if "no blocks" in slips else 1 if "first block" in slips else None
-    for layer in list(model.layers)[:depth]:
+    depth = -1 if "no last block" in slips else depth
+    layers = list(model.layers)[int("no first block" in slips) : depth]
+    for layer in layers[:1] * len(layers) if "one block repeated" in slips else layers:
         result = layer(start if "not chained" in slips else x, cos, sin)
         x = x + result if "added twice" in slips else result
         x = model.norm(x) if "norm in the loop" in slips else x

@@ -201,10 +201,24 @@ PART_MISTAKES = {
     "no gains": "Your norms leave out their trained gains. Pass each one's `weight` from `w`.",
 }
 
+ONE_LINE_MISTAKES = {
+    "o_proj not transposed": "You multiply by `o_proj`'s matrix without transposing it. It is "
+    "square, so the shapes fit, but it is stored as (out, in): use `F.linear`.",
+    "q_proj not transposed": "You multiply by `q_proj`'s matrix without transposing it. It is "
+    "square, so the shapes fit, but it is stored as (out, in): use `F.linear`.",
+    "up unnormed": "`up_proj` reads the raw stream. It needs the same normalised copy as the gate.",
+    "gate unnormed": "`gate_proj` reads the raw stream. It needs the same normalised copy as "
+    "`up_proj`.",
+    "gate twice": "Both branches of your MLP use `gate_proj`. The second needs `up_proj`.",
+    "values by k_proj": "Your values come from `k_proj`. They need their own matrix, `v_proj`.",
+    "rope on keys only": "You turn the keys but not the queries. RoPE needs both.",
+}
+
 
 def _linear(slips: Slips, w: Weights, name: str, x: Tensor) -> Tensor:
     weight = w[f"{name}_proj.weight"]
-    return x @ weight if "not transposed" in slips else F.linear(x, weight)
+    as_stored = slips & {"not transposed", f"{name.split('.')[-1]}_proj not transposed"}
+    return x @ weight if as_stored else F.linear(x, weight)
 
 
 def _flawed_attention(
@@ -223,7 +237,8 @@ def _flawed_attention(
 
     G = config.n_heads if "keys in H heads" in slips else config.n_kv_heads
     key, value = ("v", "k") if "keys and values" in slips else ("k", "v")
-    q = heads("q", config.n_heads, True)
+    value = "k" if "values by k_proj" in slips else value
+    q = heads("q", config.n_heads, "rope on keys only" not in slips)
     k = heads(key, G, "rope on queries only" not in slips)
     v = heads(value, G, "rope on values" in slips)
     causal = "not causal" not in slips
@@ -234,8 +249,13 @@ def _flawed_attention(
     return found if "no o_proj" in slips else _linear(slips, w, "self_attn.o", found)
 
 
-def _flawed_mlp(slips: Slips, w: Weights, x: Tensor) -> Tensor:
-    gate, up = _linear(slips, w, "mlp.gate", x), _linear(slips, w, "mlp.up", x)
+def _flawed_mlp(slips: Slips, w: Weights, raw: list[Tensor], x: Tensor) -> Tensor:
+    """`raw` holds what the norms have read so far."""
+    gate, up = (
+        _linear(slips, w, f"mlp.{name}", raw[-1] if raw and f"{name} unnormed" in slips else x)
+        for name in ("gate", "up")
+    )
+    up = gate if "gate twice" in slips else up
     gate, up = (up, gate) if "gate and up" in slips else (gate, up)
     instead = {
         "no silu": gate * up,
@@ -254,13 +274,16 @@ def _flawed_mlp(slips: Slips, w: Weights, x: Tensor) -> Tensor:
 def _flawed_block(
     slips: Slips, x: Tensor, w: Weights, config: LlamaConfig, cos: Tensor, sin: Tensor
 ) -> Tensor:
+    raw: list[Tensor] = []
+
     def norm(name: str, x: Tensor) -> Tensor:
+        raw.append(x)
         gains = None if "no gains" in slips else w[f"{name}_layernorm.weight"]
         return F.rms_norm(x, x.shape[-1:], gains, 1e-5 if "fixed eps" in slips else config.norm_eps)
 
     norms = partial(norm, "input"), partial(norm, "post_attention")
     attention = partial(_flawed_attention, slips, w, config, cos, sin)
-    return flawed_wiring(slips, x, norms, attention, partial(_flawed_mlp, slips, w))
+    return flawed_wiring(slips, x, norms, attention, partial(_flawed_mlp, slips, w, raw))
 
 
 block = Exercise(
@@ -268,7 +291,7 @@ block = Exercise(
     reference=run_block,
     cases=_block_cases,
     flawed=_flawed_block,
-    mistakes=PART_MISTAKES | WIRING_MISTAKES,
+    mistakes=PART_MISTAKES | WIRING_MISTAKES | ONE_LINE_MISTAKES,
     errors={
         r"^KeyError": "`w` has no such name. Its keys start after the block's number and end in "
         '`.weight`, as in `"self_attn.q_proj.weight"`.',

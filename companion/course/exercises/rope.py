@@ -45,6 +45,10 @@ ANGLE_MISTAKES = {
     "move. It should be −2i / d.",
     "divided late": "You divide by `head_dim` after taking the power, because `**` binds tighter "
     "than `/`. Put the whole exponent in brackets.",
+    "no brackets": "You raise `theta` to −2 alone, and multiply by i / d afterwards, because `**` "
+    "binds tighter than `*`. Put the whole exponent in brackets.",
+    "halved exponent": "Your exponent is i / 2d, and it should be 2i / d. Python reads "
+    "`i / d / 2` as `(i / d) / 2`: write `2 * i / d`.",
     "floor": "You divide the exponent with `//`, which rounds it to a whole number. Use `/`.",
     "floor of a negative": "You divide the negative exponent with `//`, which rounds it down to "
     "−1. Use `/`.",
@@ -75,6 +79,7 @@ def _flawed_exponents(slips: Slips, d: int) -> Tensor:
     i = torch.arange(count).float() + ("pairs from 1" in slips)
     doubled = 2 * i * (0.5 if "half exponent" in slips else 1)
     doubled = doubled * (2 if "double exponent" in slips else 1) * (1 + ("quarter" in slips))
+    doubled = doubled / 4 if "halved exponent" in slips else doubled
     if "to the end" in slips:
         return torch.linspace(0, 1, count)
     if "floor" in slips:
@@ -91,6 +96,7 @@ def _flawed_angles(slips: Slips, positions: Tensor, d: int, theta: float) -> obj
     if "position in the power" in slips:
         return (positions[:, None] * theta) ** exponents
     speeds = theta * exponents if "times for power" in slips else theta**exponents
+    speeds = theta ** (2 * sign) * exponents.abs() / 2 if "no brackets" in slips else speeds
     speeds = speeds / d if "divided late" in slips else speeds
     speeds = speeds.flip(0) if "slow first" in slips else speeds
     if "speeds alone" in slips:

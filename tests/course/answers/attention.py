@@ -323,3 +323,16 @@ class MultipliesByTheModule(Layer):
 @wrong("weights", "can fall below")
 def weights_with_a_weak_mask(s):
     return s.masked_fill(future(s.shape[-1]), -1e4).softmax(-1)
+
+
+@wrong("weights", "maximum that includes the future")
+def weights_with_the_top_taken_early(s):
+    e = (s.masked_fill(future(s.shape[-1]), -math.inf) - s.amax(-1, keepdim=True)).exp()
+    return e / e.sum(-1, keepdim=True)
+
+
+@wrong("weights", "column j by the total of row j")
+def weights_with_totals_in_a_row(s):
+    s = s.masked_fill(future(s.shape[-1]), -math.inf)
+    e = (s - s.amax(-1, keepdim=True)).exp()
+    return e / e.sum(-1)[..., None, :]

@@ -210,3 +210,11 @@ def similarity_with_column_lengths(table, vector):
 @wrong("similarity", "counts entries")
 def similarity_by_len(table, vector):
     return table @ vector / (len(table) * len(vector))
+
+
+@wrong("gradient", "unused ids hold ones")
+def gradient_written_over_ones(tokens, upstream, vocab_size):
+    grad = upstream.new_ones(vocab_size, upstream.shape[-1])
+    for i in tokens.unique():
+        grad[i] = upstream[tokens == i].sum(0)
+    return grad

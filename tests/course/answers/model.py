@@ -449,3 +449,9 @@ def count_three_norms(config):
 @wrong("parameters", "the MLP once", "two norms once")
 def count_without_brackets(config):
     return total(config, mlp=0, norms=0) + 3 * config.dim * config.hidden_dim + 2 * config.dim
+
+
+@wrong("llama", "first text's ids")
+class LlamaTurnedByIds(Stack):
+    def angles(self, tokens):
+        return rope_angles(tokens[0], self.config.head_dim, self.config.rope_theta)

@@ -274,3 +274,23 @@ def fault_with_one_divisor(found, trusted, tolerance):
 @wrong("fault", "Compare first")
 def fault_with_any_too_soon(found, trusted, tolerance):
     return first(shares(found, trusted).any(-1) > tolerance)
+
+
+@wrong("block", "`o_proj`'s matrix without transposing")
+def block_with_o_proj_as_stored(x, w, config, cos, sin):
+    name = "self_attn.o_proj.weight"
+    return by_hand(x, w | {name: w[name].T}, config, cos, sin)
+
+
+@wrong("block", "`up_proj` reads the raw stream")
+def block_with_up_on_the_stream(x, w, config, cos, sin):
+    gate, up, down = (f"mlp.{part}_proj.weight" for part in ("gate", "up", "down"))
+    x = by_hand(x, w | {down: 0 * w[down]}, config, cos, sin)
+    h = F.rms_norm(x, x.shape[-1:], w["post_attention_layernorm.weight"], config.norm_eps)
+    return x + (F.silu(h @ w[gate].T) * (x @ w[up].T)) @ w[down].T
+
+
+@wrong("fault", "runs over the blocks")
+def fault_by_token(found, right, tolerance):
+    bad = ((found - right).norm(dim=-1) / right.norm(dim=-1) > tolerance).any(0)
+    return next((i for i, one in enumerate(bad) if one), None)

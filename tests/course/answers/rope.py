@@ -209,3 +209,8 @@ def rotate_cut_without_an_axis(x, cos, sin):
 def reorder_offset_by_the_head(weight, head_dim):
     half, heads = head_dim // 2, len(weight) // head_dim
     return weight[[h + i + j for h in range(heads) for i in range(half) for j in (0, half)]]
+
+
+@wrong("angles", "to −2 alone")
+def angles_with_a_bare_exponent(positions, d, theta):
+    return table(positions, theta**-2 * torch.arange(d // 2) / d)
