@@ -293,6 +293,12 @@ UPDATE_MISTAKES = {
     "one total": "You add up the whole block at once. Each query has its own total: use `dim=-1`, "
     "with `keepdim=True`.",
     "scaled": "You divide the scores by √d. They arrive already scaled.",
+    "block top in shrink": "You shrink by `exp(top - this block's maximum)`, which grows the sums "
+    "when the old top is higher. Use the new top: `exp(top - new_top)`.",
+    "lower top": "You keep the lower of the two tops. Use `torch.maximum`.",
+    "shares negated": "You take `exp(new_top - scores)`, so the lowest score gets the largest "
+    "share. It is `exp(scores - new_top)`.",
+    "mean total": "You average this block's shares. `total` is their sum.",
     "wrong order": "Your results are in the wrong order. Return `top, total, mix`.",
 }
 
@@ -305,8 +311,10 @@ def _flawed_update(
 
     scores = pick(scores, {"scaled": scores / values.shape[-1] ** 0.5})
     highest = pick(scores.amax(-1, keepdim=True), {"one top": scores.max()})
-    new_top = pick(torch.maximum(top, highest), {"block top": highest})
+    tops = {"block top": highest, "lower top": torch.minimum(top, highest)}
+    new_top = pick(torch.maximum(top, highest), tops)
     gap, one, zero = top - new_top, torch.tensor(1.0), torch.tensor(0.0)
+    gap = pick(gap, {"block top in shrink": top - highest})
     shrink = pick(
         gap.exp(),
         {"never shrunk": one, "grown": (-gap).exp(), "no exp": gap, "ratio": top / new_top},
@@ -316,9 +324,10 @@ def _flawed_update(
         {"old top in shares": top, "block top in shares": highest, "nothing subtracted": zero},
     )
     shares = pick((scores - base).exp(), {"softmax": scores.softmax(-1)})
+    shares = pick(shares, {"shares negated": (base - scores).exp()})
     late = pick(one, {"shrunk late": shrink})
 
-    added = pick(shares, {"scores for total": scores})
+    added = pick(shares, {"scores for total": scores, "mean total": shares / shares.shape[-1]})
     added = pick(added.sum(-1, keepdim=True), {"one total": added.sum()})
     total = total * pick(shrink, {"total not shrunk": one, "total forgotten": zero}) + late * added
     added = pick(shares, {"scores for mix": scores, "softmax for mix": scores.softmax(-1)}) @ values

@@ -141,6 +141,7 @@ NORMALIZE_MISTAKES = {
     "eps on x": "You add `eps` to `x` before squaring. Add it to the mean square.",
     "eps last": "You add `eps` after dividing, where it protects nothing. It goes under the root.",
     "factor alone": "You return the factor, 1 / RMS. Multiply `x` by it.",
+    "eps squared": "You add the square of `eps`. Add it as it is, to the mean square.",
     "always half": "You always return float16. Return the dtype that came in, `x.dtype`.",
 }
 SIXTEEN_BITS = (
@@ -182,6 +183,7 @@ def _flawed_normalize(slips: Slips, x: Tensor, eps: float) -> Tensor:
 
     square = square.sqrt() if "two roots" in slips else square
     eps = eps / x.shape[-1] if "eps in the sum" in slips else eps
+    eps = eps**2 if "eps squared" in slips else eps
     power = 1 if "no root" in slips else 0.5
     if "eps outside" in slips:
         divisor = square**power + eps

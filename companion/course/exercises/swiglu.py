@@ -38,7 +38,7 @@ BENDS: dict[str, tuple[Callable[[Tensor], Tensor], str]] = {
     "inner precedence": (
         lambda x: x * (1 + torch.exp(-x)),
         "You multiply by `1 + exp(-x)`, and should divide by it. Check the brackets: "
-        "`1 / 1 + exp(-x)` is not the sigmoid.",
+        "`1 / 1 + exp(-x)` is not the sigmoid. Dividing by the sigmoid has the same effect.",
     ),
     "minus": (
         lambda x: x / (1 - torch.exp(-x)),
@@ -64,6 +64,14 @@ BENDS: dict[str, tuple[Callable[[Tensor], Tensor], str]] = {
     "squared": (
         lambda x: x * F.silu(x),
         "You multiply by the input twice. SiLU already holds that factor: it is x · sigmoid(x).",
+    ),
+    "no one": (
+        lambda x: x / torch.exp(-x),
+        "You divide by `exp(-x)` alone. The sigmoid's divisor is `1 + exp(-x)`.",
+    ),
+    "one inside": (
+        lambda x: x / torch.exp(1 - x),
+        "Your 1 is inside the `exp`. Add it afterwards: `1 + exp(-x)`.",
     ),
     "inside": (
         lambda x: torch.sigmoid(x * x),
