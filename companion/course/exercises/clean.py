@@ -66,6 +66,9 @@ def _hashes() -> Iterator[Case]:
 def _flawed_signature(slips: Slips, ids: Tensor, scale: Tensor, shift: Tensor, prime: int) -> Any:
     shift = 0 * shift if "no shift" in slips else shift
     ids = ids[ids != 0] if "no zero" in slips else ids
+    if "swapped" in slips:
+        scale, shift = shift, scale
+    shift = scale * shift if "shift first" in slips else shift
     table = (ids if "no table" in slips else ids[:, None]) * scale
     table = table + shift if {"no remainder", "late"} & slips else (table + shift) % prime
     if "both" in slips:
@@ -89,13 +92,16 @@ signature = Exercise(
         "no table": "You pair each shingle with one function. Every function must see every "
         "shingle: `ids[:, None] * scale` makes the table.",
         "one number": "You take the smallest value of the whole table. Keep one for each function.",
-        "no remainder": "You leave out `% prime`. Without it no function changes the order, and "
-        "the same shingle wins every time.",
+        "no remainder": "Your sum is not reduced by `% prime`, so the same shingle wins every "
+        "time. `%` binds tighter than `+`: put brackets round the whole sum, and then `% prime`.",
         "late": "You take the remainder after the minimum. It is the remainder that shuffles "
         "the shingles, so it must come first.",
         "both": "`min(dim=...)` returns values and indices. Take `.values`, or call `amin`.",
         "argmin": "You return where the smallest value is. A shingle has a different place in "
         "each text, and the same value in all: return the value.",
+        "shift first": "You add `shift` before you multiply. Multiply by `scale` first, and then "
+        "add.",
+        "swapped": "`scale` and `shift` have changed places. Multiply by `scale`, and add `shift`.",
         "no shift": "You leave out `shift`. Add it before taking the remainder.",
         "max": "You keep the largest value. That would work too, but only if everyone did it. "
         "MinHash keeps the smallest.",
@@ -119,7 +125,8 @@ def _flawed_buckets(slips: Slips, values: list[int], rows: int) -> Any:
     starts = range(count) if "not scaled" in slips else starts
     found: list[Any] = []
     for number, start in enumerate(starts, "from 1" in slips):
-        band = values[start : start + rows]
+        band = values[start : rows if "end at rows" in slips else start + rows]
+        band = values[number::count] if "strided" in slips else band
         key = tuple(sorted(band) if "sorted" in slips else band)
         found.append(key if "no number" in slips else (start if "offset" in slips else number, key))
     return found if "list" in slips else set(found)
@@ -136,6 +143,10 @@ buckets = Exercise(
         "offset": "You label a band with the place where it starts. Label it with its number: "
         "0, 1, 2.",
         "bands for rows": "You make `rows` bands. `rows` is the size of each band.",
+        "end at rows": "Every slice of yours ends at `rows`, so the later bands are empty. A band "
+        "ends at its start plus `rows`.",
+        "strided": "Your bands take values from all over the signature. A band is `rows` "
+        "neighbours.",
         "not scaled": "Band `i` starts at `i` in your code. It starts at `i * rows`.",
         "overlap": "Your bands overlap, as shingles do. Each value belongs to one band only, "
         "which is what makes the bands independent chances.",

@@ -92,6 +92,7 @@ def _flawed_reply(slips: Slips, logits: Tensor, targets: Tensor) -> Tensor:
     picked = table.gather(-1, targets.clamp(min=0)[..., None])[..., 0]
     real = targets > 0 if "token 0" in slips else targets != IGNORE
     totals = (picked if "no mask" in slips else picked * real).sum(dim=1)
+    totals = totals.sum() if "one number" in slips else totals
     totals = totals / real.sum(dim=1) if "averaged" in slips else totals
     totals = totals / targets.shape[1] if "over the width" in slips else totals
     return -totals if "negated" in slips else totals
@@ -108,6 +109,7 @@ reply_logp = Exercise(
         "no mask": "You count the prompt and the padding, so a reply's score depends on the rest "
         "of its batch. Leave out each position whose target is `IGNORE`.",
         "negated": "You return the cross-entropy, which is minus the log-probability.",
+        "one number": "You add up the whole batch. Sum along each row, with `dim=1`.",
         "over the width": "You divide by the width of the batch, padding included. Just sum.",
         "shifted": "You shift the targets, and they arrive already shifted: `targets[b, t]` "
         "belongs with `logits[b, t]`.",
@@ -154,6 +156,14 @@ def flawed_loss(
         return gain / beta if "over beta" in slips else beta * gain
 
     ref_rejected = -ref_rejected if "brackets" in slips else ref_rejected
+    if "crossed" in slips:
+        ref_chosen, ref_rejected = ref_rejected, ref_chosen
+    if "beta on the policy" in slips:
+        ref_chosen, ref_rejected = ref_chosen / beta, ref_rejected / beta
+    if "beta on the reference" in slips:
+        chosen, rejected = chosen / beta, rejected / beta
+    if "beta on the chosen" in slips:
+        rejected, ref_rejected = rejected / beta, ref_rejected / beta
     result = flawed_pair_loss(slips, reward(chosen, ref_chosen), reward(rejected, ref_rejected))
     return beta * result if "beta outside" in slips else result
 
@@ -174,6 +184,14 @@ LOSS_MISTAKES = {
     "brackets round each reply's gain.",
     "no beta": "You never use beta. Each reward is beta times the gain.",
     "over beta": "You divide by beta. Solving for the reward puts it on top: multiply.",
+    "beta on the chosen": "Beta multiplies only the chosen reply's gain. Put brackets round the "
+    "whole margin.",
+    "beta on the policy": "Beta multiplies only the policy's log-probabilities. Subtract the "
+    "reference's first, and multiply the difference.",
+    "beta on the reference": "Beta multiplies only the reference's log-probabilities. Subtract "
+    "them from the policy's first, and multiply the difference.",
+    "crossed": "You add the reference's lead to the policy's. Subtract from each reply the "
+    "reference's log-probability of that same reply.",
     "beta outside": "You multiply the loss by beta, which only rescales it. Beta belongs "
     "inside the sigmoid.",
 } | PAIR_MISTAKES
@@ -214,7 +232,11 @@ def _flawed_batch(
         ref_chosen, ref_rejected = halves(off=not slips & {"never off", "roles swapped"})
     if "halves swapped" in slips:
         chosen, rejected, ref_chosen, ref_rejected = rejected, chosen, ref_rejected, ref_chosen
-    value = flawed_loss(Slips(), chosen, rejected, ref_chosen, ref_rejected, beta)
+    beta = 0.1 if "fixed beta" in slips else beta
+    value = flawed_loss(slips & {"crossed"}, chosen, rejected, ref_chosen, ref_rejected, beta)
+    chosen = ref_chosen if "reference returned" in slips else chosen
+    chosen = rejected if "rejected returned" in slips else chosen
+    chosen = torch.cat([chosen, rejected]) if "all returned" in slips else chosen
     return value, chosen.mean() if "mean" in slips else chosen
 
 
@@ -233,8 +255,9 @@ def _can_be_trained(answer: Callable[..., Any], case: Case) -> str | None:
         result = _with_adapters(answer, *case.args.values())
     if isinstance(result, tuple | list) and not all(x.requires_grad for x in result):
         return (
-            "No gradient reaches the adapters from one of your two results. Only the reference's "
-            "pass belongs under `no_grad`, and nothing needs `.detach()`."
+            "No gradient reaches the adapters from one of your two results. Return the policy's "
+            "log-probabilities, not the reference's. Only the reference's pass belongs under "
+            "`no_grad`, and nothing needs `.detach()`."
         )
     return None
 
@@ -254,6 +277,15 @@ batch_loss = Exercise(
         "alternating": "You take every other row. The chosen replies are the first half of the "
         "rows, and the rejected the second: use `chunk(2)`.",
         "halves swapped": "You take the second half of the rows as the chosen. They are the first.",
+        "crossed": "The reference's two halves have changed places. `dpo_loss` takes the chosen "
+        "and then the rejected, for each model.",
+        "reference returned": "Your second result is the reference's log-probabilities. Return "
+        "the policy's, which have gradients.",
+        "rejected returned": "You return the rejected replies' log-probabilities. The chosen are "
+        "the first half.",
+        "all returned": "You return the log-probabilities of all the rows. Return those of the "
+        "chosen, the first half.",
+        "fixed beta": "You always use a beta of 0.1. Use the argument.",
         "mean": "You return the mean of the chosen replies' log-probabilities. Return them all.",
     },
     properties=[_can_be_trained],

@@ -31,6 +31,8 @@ def _flawed_reinforce(slips: Slips, logits: Tensor, drawn: Tensor, rewards: Tens
     rewards = rewards.mean() if "mean reward" in slips else rewards
     terms = picked if "no rewards" in slips else rewards * picked
     total = terms.sum() if "summed" in slips else terms.mean()
+    total = terms.sum() / len(logits) if "over V" in slips else total
+    total = terms if "not reduced" in slips else total
     return total if "no minus" in slips else -total
 
 
@@ -47,6 +49,9 @@ reinforce = Exercise(
         "raw": "You weight the raw logits, so raising one reply never lowers the others. Apply "
         "`log_softmax` first.",
         "summed": "You add the draws up. An expectation is their mean.",
+        "over V": "You divide by V, the number of possible replies. Divide by B, the number of "
+        "draws.",
+        "not reduced": "You return a term for each draw. Return one number, their mean.",
         "no rewards": "You never use the rewards, so this is SFT on whatever was drawn.",
         "mean reward": "Every draw gets the mean reward, so none is favoured. Multiply each by "
         "its own, and then average.",

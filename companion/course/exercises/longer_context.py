@@ -167,6 +167,11 @@ BLEND_MISTAKES = {
     "blended divisor": "You blend the divisor, from 1 to the factor. Blend the two "
     "speeds, which gives other values between the bounds.",
     "width": "You divide the share by `many`. It has to reach 1 at `few`: divide by `many - few`.",
+    "no lower brackets": "Your shares are all 0, so no pair is slowed. Check that you divide by "
+    "`(many - few)`, with the brackets, and that you return the mixed speeds.",
+    "no upper brackets": "You divide only the turns by `many - few`. Put brackets round `many - "
+    "turns`.",
+    "times pi": "`/ 2 * math.pi` divides by 2 and then multiplies by π. Divide by `math.tau`.",
     "fixed bounds": "You use 1 and 4 whatever `few` and `many` are. Use the arguments.",
     "share": "You return each pair's share. Use it to mix the old speed with the slowed one.",
 }
@@ -177,8 +182,11 @@ def _flawed_blend(
 ) -> Tensor:
     few, many = (1.0, 4.0) if "fixed bounds" in slips else (few, many)
     turn = 1.0 if "radians" in slips else math.pi if "half turns" in slips else math.tau
+    turn = 2 / math.pi if "times pi" in slips else turn
     turns = speeds * context * (factor if "long context" in slips else 1) / turn
     share = (many - turns) / (many if "width" in slips else many - few)
+    share = (many - turns) / many - few if "no lower brackets" in slips else share
+    share = many - turns / (many - few) if "no upper brackets" in slips else share
     share = share if "unclamped" in slips else share.clamp(0, 1)
     share = (turns < few).float() if "no blend" in slips else share
     share = 1 - share if "backwards" in slips else share
@@ -235,6 +243,7 @@ YARN_MISTAKES = {
     "steps with the pair's number, from `s` to `e`.",
     "scaled angles": "You multiply the angles by 1 + 0.1 ln f, which changes the speeds. Multiply "
     "their cosines and sines.",
+    "base 10": "You take the logarithm to base 10. ln is `math.log`.",
     "cosines alone": "You scale only the cosines. Scale the sines too, by the same amount.",
     "swapped": "You return `(sin, cos)`. The cosines come first.",
     "from 1": "Your positions start at 1. They run from 0 to `length - 1`.",
@@ -270,6 +279,7 @@ def _flawed_yarn(
     positions = torch.arange(context if "old length" in slips else length) + ("from 1" in slips)
     angles = positions[:, None] * speeds
     magnitude = 1 if "no magnitude" in slips else 1 + 0.1 * math.log(factor)
+    magnitude = 1 + 0.1 * math.log10(factor) if "base 10" in slips else magnitude
     if "scaled angles" in slips:
         angles, magnitude = magnitude * angles, 1
     cos = magnitude * angles.cos()

@@ -244,6 +244,8 @@ def _rounding_cases() -> Iterator[Case]:
 def _flawed_rounding(slips: Slips, blocks: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
     sizes = blocks if "signed" in slips else blocks.abs()
     scales = sizes.amax(dim=0 if "columns" in slips else 1, keepdim="no keepdim" not in slips)
+    scales = blocks.amax(dim=1, keepdim=True).abs() if "abs last" in slips else scales
+    scales = sizes.mean(dim=1, keepdim=True) if "mean" in slips else scales
     scales = sizes.max() if "one scale" in slips else scales
     unit = blocks if "unscaled" in slips else blocks / scales
     gaps = unit[..., None] - levels
@@ -264,6 +266,10 @@ quantize = Exercise(
     mistakes={
         "signed": "Your scale is the largest weight, so a larger negative one falls outside the "
         "levels. Take `abs()` first.",
+        "abs last": "You take `abs()` after the maximum, so a larger negative weight falls "
+        "outside the levels. Take `abs()` first.",
+        "mean": "Your scale is the mean size, so the larger weights fall outside the levels. Take "
+        "the largest.",
         "one scale": "You take one scale for all the blocks, so one large weight coarsens them "
         "all. Give `dim=1`.",
         "columns": "You take the scales down the columns. Each row is a block: use `dim=1`.",

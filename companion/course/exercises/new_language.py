@@ -161,6 +161,8 @@ def _grow(slips: Slips, weight: Tensor, pieces: list[list[int]]) -> Tensor:
         ids = ids[:1] if "first" in slips else ids[-1:] if "last" in slips else ids
         chosen = weight if "all rows" in slips else weight[ids]
         row = chosen.sum(dim=0) if "sum" in slips else chosen.mean(dim=0)
+        row = chosen.sum(dim=0) / len(pieces) if "over N" in slips else row
+        row = chosen.sum(dim=0) / 2 if "halved" in slips else row
         rows.append(row.mean().expand(row.shape) if "one number" in slips else row)
     new = torch.stack(rows)
     if "new alone" in slips:
@@ -176,6 +178,10 @@ grow = Exercise(
     mistakes={
         "sum": "You add the pieces' rows up. A long token then gets a long vector, and its logit "
         "can swamp all the others. Take the mean.",
+        "over N": "You divide by the number of new tokens. Divide by the number of this token's "
+        "pieces.",
+        "halved": "You always divide by 2, but a token can have any number of pieces. Take their "
+        "mean.",
         "in front": "Your new rows come first, which shifts every old id. Put them at the end.",
         "new alone": "You return the new rows alone. Join them to the old, with `torch.cat`.",
         "first": "You copy the first piece's row, so all the tokens that begin alike start as "
@@ -192,6 +198,9 @@ grow = Exercise(
     errors={
         r"stack expects each tensor to be equal size": "Your new rows differ in length, so the "
         "mean ran along each piece's row. Average over the pieces, with `dim=0`.",
+        r"Expected size 5 but got size 1 |zero-dimensional tensor|dimensions: got 2 and 1": "Your "
+        "new rows do not make an (N, D) matrix. Give `mean` its `dim=0`, or it averages "
+        "everything, and `torch.stack` the rows before you join them to `weight`.",
     },
     gradients=False,
 )

@@ -106,6 +106,8 @@ def _flawed_adapters(slips: Slips, model: nn.Module, rank: int, alpha: int) -> N
                 nn.init.normal_(wrapped.B)
             if "dotted name" in slips:
                 setattr(model, name, wrapped)
+            elif "short name" in slips:
+                setattr(model, name.rpartition(".")[2], wrapped)
             else:
                 model.set_submodule(name, wrapped)
     if "all frozen" in slips:
@@ -162,6 +164,8 @@ adapters = Exercise(
         "and put each adapter into it with `model.set_submodule(name, adapter)`.",
         "dotted name": "`setattr` does not follow the dots in a name, so the blocks still use "
         "their old layers. Use `model.set_submodule(name, adapter)`.",
+        "short name": "You attach the adapters to the model itself, so the blocks still use their "
+        "old layers. Set each on its own parent, or give `model.set_submodule` its full name.",
         "swapped": "`rank` and `alpha` have changed places.",
         "wrong formula": "The adapters are in place, but do not compute the formula of stage 1. "
         "Pass that stage first, and give each adapter this `alpha`.",
@@ -199,6 +203,12 @@ def _examples() -> Iterator[Case]:
     yield Case("a model with very large logits", large, diagnosis=LARGE_LOGITS)
 
 
+def _last_terms(table: Tensor, targets: Tensor) -> Tensor:
+    """The log-probability of each row's last target."""
+    rows, last = torch.arange(len(targets)), (targets != IGNORE).cumsum(dim=1).argmax(dim=1)
+    return table[rows, last, targets[rows, last].clamp(min=0)]
+
+
 def _flawed_logps(slips: Slips, model: nn.Module, examples: list[Example]) -> Tensor:
     width, inputs, targets = max(len(p + r) for p, r in examples), [], []
     for prompt, reply in examples:
@@ -219,6 +229,7 @@ def _flawed_logps(slips: Slips, model: nn.Module, examples: list[Example]) -> Te
     table = logits if "raw" in slips else logits.log_softmax(dim=-1)
     totals = -F.nll_loss(table.mT, wanted, reduction="none").sum(dim=1)
     totals = totals / (wanted != IGNORE).sum(dim=1) if "averaged" in slips else totals
+    totals = totals - _last_terms(table, wanted) if "last lost" in slips else totals
     return -totals if "negated" in slips else totals
 
 
@@ -250,6 +261,7 @@ logps = Exercise(
         "prompt counted": "You count the prompt's tokens too. Sum over the reply's alone.",
         "first lost": "You miss the reply's first token. It is predicted at the prompt's last "
         "position, `len(prompt) - 1`.",
+        "last lost": "You miss the reply's last token. The end token counts like any other.",
         "one early": "You count the prompt's last token as part of the reply.",
         "padding counted": "You count the padding, so a reply's score depends on the rest of its "
         "batch. Pad the targets with `IGNORE`.",

@@ -17,6 +17,8 @@ PAIR_MISTAKES = {
     "swapped": "Your lead is rejected minus chosen, so training would favour the worse reply. It "
     "should be chosen minus rejected.",
     "no minus": "You return the log-probability, which should be high. The loss is minus that.",
+    "minus inside": "Your minus sign is inside the sigmoid. It belongs in front: "
+    "`-F.logsigmoid(lead)`.",
     "no log": "You use the sigmoid with no logarithm, so a pair that is badly wrong gives almost "
     "no gradient. Use `F.logsigmoid`.",
     "summed": "You add the pairs up, so the loss grows with the batch. Take their mean.",
@@ -30,6 +32,8 @@ def flawed_pair_loss(slips: Slips, chosen: Tensor, rejected: Tensor) -> Tensor:
     lead = rejected - chosen if "swapped" in slips else chosen - rejected
     lead = lead.mean() if "mean first" in slips else lead
     losses = -lead.sigmoid() if "no log" in slips else -F.logsigmoid(lead)
+    if "minus inside" in slips:
+        losses = F.logsigmoid(-lead)
     if "each alone" in slips:
         losses = F.logsigmoid(rejected) - F.logsigmoid(chosen)
     losses = -losses if "no minus" in slips else losses
@@ -61,8 +65,8 @@ loss = Exercise(
 
 def _rows() -> Iterator[Case]:
     for about, axes, lengths in [
-        ("rows of different lengths", Axes(B=3, T=7, D=4), [4, 6, 2]),
         ("a row with no padding, and a row of one token", Axes(B=2, T=5, D=6), [5, 1]),
+        ("rows of different lengths", Axes(B=3, T=7, D=4), [4, 6, 2]),
     ]:
         args = {"hidden": axes.randn("B T D"), "lengths": torch.tensor(lengths)}
         yield Case(about, args | {"weight": axes.randn("D")}, axes)
@@ -71,6 +75,7 @@ def _rows() -> Iterator[Case]:
 def _flawed_head(slips: Slips, hidden: Tensor, lengths: Tensor, weight: Tensor) -> Tensor:
     scores = hidden @ weight
     last = lengths if "one past" in slips else lengths - 1
+    last = last - 1 if "one early" in slips else last
     if "last column" in slips or "first token" in slips:
         last = torch.full_like(last, -1 if "last column" in slips else 0)
     read = scores[:, last] if "every row" in slips else scores[torch.arange(len(scores)), last]
@@ -89,6 +94,8 @@ head = Exercise(
         "would change with the rest of the batch. Read position `lengths - 1`.",
         "one past": "You read position `lengths`, which is one past the end. Positions count "
         "from 0, so the last token is at `lengths - 1`.",
+        "one early": "You read the token before the last. Subtract 1 from the length just once: "
+        "`head` takes lengths, not positions.",
         "every row": "`[:, last]` takes every row's last position from every row. Pair each row "
         "with its own: `[torch.arange(B), last]`.",
         "first token": "You read the first token. Attention is causal, so that one has seen "
@@ -97,6 +104,10 @@ head = Exercise(
         "the last one alone.",
         "squashed": "You put the score through a sigmoid. The loss does that to the difference, "
         "so leave the score as it is.",
+    },
+    errors={
+        r"index 5 is out of bounds for dimension \d with size 5": "You read position `lengths`, "
+        "which is one past the end. Positions count from 0, so the last token is at `lengths - 1`.",
     },
 )
 
@@ -149,6 +160,8 @@ def _starts_at_zero(module: nn.Module) -> str | None:
     return None
 
 
+_AS_IN_THE_HEAD = ("one early", "every row", "first token", "averaged", "squashed")
+
 model = Exercise(
     title="the reward model",
     reference=RewardModel,
@@ -164,12 +177,14 @@ model = Exercise(
         "one past": "You read one position past the end. The last token is at `length - 1`, and "
         "`head` subtracts the 1 for you.",
     }
-    | {slip: head.mistakes[slip] for slip in ("every row", "first token", "averaged", "squashed")},
+    | {slip: head.mistakes[slip] for slip in _AS_IN_THE_HEAD},
     errors={
         r"expected sequence of length": "A tensor's rows must have the same length. Pad them on "
         "the right.",
         r"index out of range in self": "The trunk is given an id that is no token. Pad with a real "
         "id, such as 0.",
+        r"indexing tensors could not be broadcast together with shapes \[5\], \[3\]": "Your batch "
+        "is (T, B), and the trunk needs (B, T). `pad_sequence` needs `batch_first=True`.",
         r"for -: 'list' and 'int'": "`lengths` must be a tensor: use `torch.tensor(lengths)`.",
     },
     at_start=_starts_at_zero,

@@ -165,3 +165,18 @@ def by_the_truth_of_a_number(signatures, rows, threshold):
             for key in by_starts(values, rows):
                 filed[key].append(i)
     return kept
+
+
+@wrong("signature", "binds tighter")
+def with_the_remainder_of_the_shift(ids, scale, shift, prime):
+    return torch.stack([(a * ids + b % prime).min() for a, b in zip(scale, shift, strict=True)])
+
+
+@wrong("signature", "before you multiply")
+def shifted_first(ids, scale, shift, prime):
+    return torch.stack([((a * (ids + b)) % prime).min() for a, b in zip(scale, shift, strict=True)])
+
+
+@wrong("buckets", "ends at `rows`")
+def ending_at_rows(values, rows):
+    return {(i // rows, tuple(values[i:rows])) for i in range(0, len(values), rows)}

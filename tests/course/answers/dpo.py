@@ -185,3 +185,17 @@ def batch_with_sigmoid_then_log(policy, inputs, targets, beta):
 @wrong("batch_loss", "log_softmax")
 def batch_with_softmax_then_log(policy, inputs, targets, beta):
     return both_passes(policy, inputs, targets, beta, logp_in_two_steps, loss_by_ratios)
+
+
+@wrong("loss", "only the chosen")
+def loss_with_beta_on_one_gain(chosen, rejected, ref_chosen, ref_rejected, beta):
+    m = beta * (chosen - ref_chosen) - (rejected - ref_rejected)
+    return F.softplus(-m).mean()
+
+
+@wrong("batch_loss", "second result is the reference's")
+def batch_that_returns_the_reference(policy, inputs, targets, beta):
+    now = logp_by_gather(policy(inputs), targets).chunk(2)
+    with torch.no_grad(), adapters_off(policy):
+        before = logp_by_gather(policy(inputs), targets).chunk(2)
+    return loss_by_ratios(*now, *before, beta), before[0]

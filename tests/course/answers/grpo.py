@@ -160,3 +160,8 @@ def rollout_that_passes_one_prompt(prompts, write, reward, group):
 @wrong("rollout", "one reply to each prompt")
 def rollout_without_groups(prompts, write, reward, group):
     return roll(prompts, write, reward, group)
+
+
+@wrong("reinforce", "divide by V")
+def reinforce_over_the_vocabulary(logits, drawn, rewards):
+    return -(rewards @ (logits[drawn] - logits.logsumexp(0))) / len(logits)

@@ -190,3 +190,9 @@ def with_no_floor(speeds, context, factor, length):
 def scaled_too_early(speeds, context, factor, length):
     slowed = mix(speeds, factor, 1 - ramp(speeds, context))
     return tables(slowed * (1 + 0.1 * math.log(factor)), length, 1)
+
+
+@wrong("blend", "with the brackets")
+def without_lower_brackets(speeds, context, factor, few, many):
+    g = (many - context * speeds / math.tau) / many - few
+    return torch.lerp(speeds, speeds / factor, g.clamp(0, 1))

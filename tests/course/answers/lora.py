@@ -201,3 +201,9 @@ def all_at_once(blocks, levels):
 def as_values(blocks, levels):
     scales = blocks.abs().amax(1, keepdim=True)
     return levels[((blocks / scales)[..., None] - levels).abs().argmin(-1)], scales
+
+
+@wrong("quantize", "after the maximum")
+def with_abs_last(blocks, levels):
+    scales = blocks.amax(1, keepdim=True).abs()
+    return torch.bucketize(blocks / scales, (levels[1:] + levels[:-1]) / 2), scales

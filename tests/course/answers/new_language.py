@@ -140,3 +140,13 @@ def forgets_the_old(weight, pieces):
 @wrong("grow", "Average over the pieces")
 def wrong_axis(weight, pieces):
     return torch.cat([weight, torch.stack([weight[ids].mean(1) for ids in pieces])])
+
+
+@wrong("grow", "number of new tokens")
+def over_the_new_tokens(weight, pieces):
+    return torch.vstack([weight, *(sum(weight[i] for i in p) / len(pieces) for p in pieces)])
+
+
+@wrong("grow", "averages everything")
+def by_a_mean_of_everything(weight, pieces):
+    return torch.vstack([weight, *(weight[p].mean() for p in pieces)])

@@ -254,3 +254,12 @@ def loop_on_the_copy(policy, optimizer, batches, beta):
 @wrong("loop", "loss.item()")
 def loop_that_keeps_tensors(policy, optimizer, batches, beta):
     return list(steps(policy, copy.deepcopy(policy), optimizer, batches, beta))
+
+
+@wrong("adapters", "to the model itself")
+def adapters_on_the_root(model, rank, alpha):
+    model.requires_grad_(False)
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if name.endswith("_proj") and isinstance(child, nn.Linear):
+                setattr(model, name, TwoLayers(child, rank, alpha))

@@ -125,3 +125,20 @@ class ModelWithARandomHead(ModelRowByRow):
     def __init__(self, trunk, dim):
         super().__init__(trunk, dim)
         nn.init.normal_(self.weight)
+
+
+@wrong("head", "one past the end")
+def head_in_a_loop_one_past(hidden, lengths, weight):
+    return torch.stack([(h[n] * weight).sum() for h, n in zip(hidden, lengths, strict=True)])
+
+
+@wrong("model", "batch_first=True")
+class PaddedTimeFirst(nn.Module):
+    def __init__(self, trunk, dim):
+        super().__init__()
+        self.trunk, self.weight = trunk, nn.Parameter(torch.zeros(dim))
+
+    def forward(self, rows):
+        hidden = self.trunk(nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows]))
+        last = torch.tensor([len(row) - 1 for row in rows])
+        return hidden[torch.arange(len(hidden)), last] @ self.weight
