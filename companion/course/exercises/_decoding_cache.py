@@ -30,6 +30,8 @@ CACHE_MISTAKES = {
     "throws away what grouped queries save. Store G heads, and repeat only to attend.",
     "new first": "You put the new keys and values before the old ones. The mask counts on the "
     "order of the text: old, then new.",
+    "new values first": "You put the new values before the old ones, so they no longer line "
+    "up with their keys. Join both as old, then new.",
     "one late": "Your positions are one too high. They count from 0, so after n cached tokens the "
     "next position is n.",
     "one early": "Your positions are one too low. The last cached token is at n − 1, so the first "
@@ -113,6 +115,7 @@ def flawed_cached(
     old_k = rope(old_k, torch.arange(old_k.shape[2])) if "turned again" in slips else old_k
 
     keys, values = join(old_k, turned), join(old_v, v)
+    values = torch.cat([v, old_v], dim=2) if "new values first" in slips else values
     read = (turned, v) if "cache unread" in slips else (keys, values)
     heads = _attend(slips, q, *map(repeat, read))
 

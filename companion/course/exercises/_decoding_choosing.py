@@ -117,6 +117,7 @@ TOP_P_MISTAKES = {
     "to least likely.",
     "no softmax": "You add up logits. It is the probabilities that must reach p, so apply "
     "`softmax` first.",
+    "bare exp": "You add up `exp(logits)`, which is not yet divided by its sum. Use `softmax`.",
     "zero fill": "You set the other tokens to 0. A logit of 0 still has a chance, since exp(0) "
     "is 1. Use −inf.",
     "probabilities": "You return probabilities. Use them only to decide who stays, and return "
@@ -166,6 +167,7 @@ def _tail(slips: Slips, ranked: Tensor, p: float) -> Tensor:
 def flawed_top_p(slips: Slips, logits: Tensor, p: float) -> Tensor:
     probabilities = logits.softmax(0 if "softmax over batch" in slips else -1)
     sizes = logits if "no softmax" in slips else probabilities
+    sizes = logits.exp() if "bare exp" in slips else sizes
     ranked, order = sizes.sort(descending="ascending" not in slips)
     if "unsorted" in slips:
         ranked, order = sizes, torch.arange(sizes.shape[-1]).expand_as(sizes)

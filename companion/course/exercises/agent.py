@@ -112,7 +112,7 @@ def _flawed_problem(
         if is_missing and "missing" not in slips:
             return f"{name} is missing"
     for name, value in arguments.items():
-        if name not in properties:
+        if name not in (required if "only required" in slips else properties):
             if "unknown" in slips:
                 continue
             if "looked up" not in slips:
@@ -154,6 +154,8 @@ find_problem = Exercise(
         "missing": "You check only the arguments that are there. Look for every required one.",
         "all required": "You demand every property. Only those in `required` must be there.",
         "zero": "You take an argument of 0 for a missing one. Test with `in`.",
+        "only required": "You refuse an optional argument as unknown. The known names are those "
+        "in `properties`, and not only those in `required`.",
         "no types": 'You never check the types, so "3" passes for 3.',
         "true number": "You accept `true` as a `number`. A `bool` is neither kind of number.",
         "fraction": "You accept 2.5 as an `integer`. An integer may stand for a `number`, but not "

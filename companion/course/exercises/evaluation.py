@@ -95,9 +95,15 @@ def _flawed_wilson(slips: Slips, right: int, n: int) -> tuple[float, float]:
         middle, reach = share, z * math.sqrt(share * (1 - share) / n)
     else:
         middle = share if "not pulled" in slips else (share + c / 2) / (1 + c)
-        square = c * share * (1 - share) + (0 if "no extra" in slips else c * c / 4)
+        square = c * share * (1 - share) + (
+            0 if "no extra" in slips else c * c / (2 if "half" in slips else 4)
+        )
         reach = square if "no root" in slips else math.sqrt(square)
         reach /= 1 if "not divided" in slips else 1 + c
+    if "brackets" in slips:
+        middle, reach = middle * (1 + c) + c, reach * (1 + c)
+    if "root alone" in slips:
+        middle *= 1 + c
     if "middle and reach" in slips:
         return middle, reach
     return (
@@ -125,6 +131,10 @@ wilson = Exercise(
         "not pulled": "Your interval is centred on the score. Its middle is "
         "(score + c / 2) / (1 + c), a little nearer to one half.",
         "not divided": "You divide the middle by 1 + c, but not the square root. Divide both.",
+        "brackets": "You do not divide by 1 + c. Without brackets, `x / 1 + c` adds c to x.",
+        "root alone": "You divide only the square root by 1 + c. Put the whole top line in "
+        "brackets.",
+        "half": "You have c² / 2 under the root. It should be c² / 4.",
         "z not squared": "Your c is z / n. It should be z squared, over n.",
         "no extra": "You leave out c² / 4 under the root, which gives a perfect score its width.",
         "no root": "You leave out the square root.",
@@ -195,7 +205,8 @@ mark = Exercise(
         "picks": "You return the picks. Return 1 where the pick equals `gold`, and 0 elsewhere.",
         "mean": "You return the accuracy. Return the list of marks, one for each question.",
         "text": "Every mark is 0. `gold` is an index, so compare it with the index of the pick, "
-        "and not with its text.",
+        "and not with its text. If you do, see whether your best score starts at 0, which no "
+        "log-likelihood can beat.",
         "from zero": "You always pick the first choice. If your best score starts at 0, no "
         "log-likelihood can beat it: start at `-math.inf`.",
         "zero": "You never give a mark when the right choice is number 0. Python takes 0 for "
@@ -218,8 +229,12 @@ def _flawed_paired(
 ) -> tuple[float, float]:
     gaps = second - first if "reversed" in slips else first - second
     table = (gaps.abs() if "abs" in slips else gaps)[drawn]
+    if "one drawn" in slips:
+        table = first[drawn] - second
     axis = 0 if "axis" in slips else 1
     results = table.sum(axis) if "sum" in slips else table.mean(axis)
+    results = table.sum(1) / len(drawn) if "by exams" in slips else results
+    results = 100 * results if "points" in slips else results
     results = table if "no mean" in slips else results
     tail = 0.05 if "90" in slips else 0 if "extremes" in slips else 0.025
     return results.quantile(tail).item(), results.quantile(1 - tail).item()
@@ -235,6 +250,9 @@ paired_interval = Exercise(
         "reversed": "You take second minus first. Take first minus second.",
         "axis": "You average over the exams. Each row is one exam, so average along `dim=1`.",
         "sum": "You count the questions. Accuracy is their mean.",
+        "one drawn": "You draw new exams for `first` alone. Index `second` with the same `drawn`.",
+        "by exams": "You divide by the number of exams. Divide by the number of questions, n.",
+        "points": "You return percentage points. Leave each accuracy as a share, from 0 to 1.",
         "no mean": "You take quantiles of single marks. First take each exam's mean.",
         "abs": "You drop the sign of each difference, so a loss counts as a win. Keep it.",
         "extremes": "You return the lowest and highest results. Leave out 2.5% at each end.",
@@ -267,6 +285,10 @@ def _flawed_f1(slips: Slips, answer: list[str], reference: list[str]) -> float:
         shared = len(set(answer) & set(reference))
     elif "every repeat" in slips:
         shared = sum(word in reference for word in answer)
+    elif "recounted" in slips:
+        shared = sum(min(answer.count(word), reference.count(word)) for word in answer)
+    elif "union" in slips:
+        shared = (Counter(answer) | Counter(reference)).total()
     elif "by position" in slips:
         shared = sum(a == b for a, b in zip(answer, reference, strict=False))
     if not shared and "no guard" not in slips:
@@ -290,6 +312,9 @@ f1 = Exercise(
         "`Counter`, and not `set`.",
         "every repeat": "You count every repeat in the answer, so saying one right word again and "
         "again would pay. A word counts only as often as the reference has it.",
+        "recounted": "You add a word's shared count again at each of its repeats. Go through each "
+        "different word once.",
+        "union": "You keep the larger of each count, as `|` does. The shared words are `a & b`.",
         "by position": "You compare the words position by position. F1 ignores their order.",
         "precision": "You return the precision alone, so one safe word would get full marks.",
         "recall": "You return the recall alone, so reciting the dictionary would get full marks.",

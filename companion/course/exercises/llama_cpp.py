@@ -35,6 +35,8 @@ def _flawed_quantize(slips: Slips, blocks: Tensor, bits: int) -> tuple[Tensor, T
     codes = blocks / torch.where(scales == 0, 1.0, scales)
     if "not rounded" not in slips:
         codes = codes.trunc() if "cut off" in slips else codes.round()
+    if "floor" in slips:
+        codes = (blocks / torch.where(scales == 0, 1.0, scales)).floor()
     if "multiplied back" in slips:
         codes = codes * scales
     return codes, largest if "largest as scale" in slips else scales
@@ -67,6 +69,7 @@ quantize = Exercise(
         "block coarse. Take the maximum along each row.",
         "cut off": "You cut the fraction off, as `.int()` does, so every weight shrinks towards "
         "zero. Use `round`.",
+        "floor": "You round every code down, as `//` does. Use `round`, for the nearest.",
         "not rounded": "Your codes are not whole numbers, so they need as many bits as the "
         "weights did. Round them.",
         "multiplied back": "You return the rounded weights. Return the whole numbers themselves, "
@@ -153,7 +156,10 @@ def _flawed_unpack(slips: Slips, scale: float, packed: bytes) -> list[float]:
         codes = [code for pair in zip(low, high, strict=True) for code in pair]
     if "twos complement" in slips:
         return [scale * (code - 16 * (code > 7)) for code in codes]
+    if "brackets" in slips:
+        return [scale * code - 8 for code in codes]
     zero = 0 if "no offset" in slips else 7 if "offset 7" in slips else 8
+    zero = -zero if "added" in slips else zero
     return [(1.0 if "no scale" in slips else scale) * (code - zero) for code in codes]
 
 
@@ -167,6 +173,9 @@ unpack = Exercise(
         "low halves come first, and then all the high halves.",
         "high first": "You start with the high halves. The first 16 weights are in the low ones.",
         "no offset": "Your codes run from 0 to 15, so all the weights have one sign. Subtract 8.",
+        "brackets": "You subtract 8 after scaling. Subtract it from the code: `scale * (code - "
+        "8)`.",
+        "added": "You add 8. The stored codes have 8 added already, so subtract it.",
         "offset 7": "You subtract 7. The code that stands for zero is 8.",
         "twos complement": "You read the top bit as a sign. These codes are stored with 8 added, "
         "so subtract 8 from every one.",

@@ -121,7 +121,7 @@ def _flawed_rope(slips: Slips, x: Tensor, theta: float) -> Tensor:
     a, b = (x[..., 0::2], x[..., 1::2]) if "neighbours" in slips else x.chunk(2, dim=-1)
     first = a * cos + b * sin if "no minus" in slips else a * cos - b * sin
     second = b * cos + (first if "overwritten" in slips else a) * sin
-    if "neighbours" in slips:
+    if slips & {"neighbours", "interleaved"}:
         return torch.stack([first, second], dim=-1).flatten(-2)
     return torch.cat([first, second], dim=-1)
 
@@ -137,6 +137,8 @@ ROPE_MISTAKES = {
     "no minus": "Your RoPE has no minus sign, so it is not a rotation. The first half is "
     "a cos − b sin.",
     "sin and cos": "In your RoPE, the sines and the cosines have changed places.",
+    "interleaved": "Your RoPE rotates the right pairs, but interleaves the results. Join the "
+    "two halves with `torch.cat`, and not `stack`.",
     "overwritten": "Your RoPE makes the second half from the new first half. Use the old one.",
 }
 

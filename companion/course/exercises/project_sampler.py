@@ -59,6 +59,7 @@ def _flawed_probabilities(
 ) -> Tensor:
     if temperature == 0:
         return next_probabilities(logits, 0, 0, 1)
+    logits = logits.sort(descending=True).values if "in rank order" in slips else logits
 
     def heat(x: Tensor) -> Tensor:
         return x * temperature if "multiplied" in slips else x / temperature
@@ -77,6 +78,8 @@ def _flawed_probabilities(
     kept = heat(kept) if "temperature last" in slips else kept
     if "not renormalised" in slips:
         return scaled.softmax(-1) * kept.isfinite()
+    if "p not renormalised" in slips:
+        return cut_k(scaled).softmax(-1) * kept.isfinite()
     return kept if "logits" in slips else kept.softmax(-1)
 
 
@@ -95,6 +98,9 @@ probabilities = Exercise(
         "take the softmax of what is left.",
         "not renormalised": "What you keep does not add up to 1. Divide by its sum, or rule tokens "
         "out with −inf before the softmax.",
+        "p not renormalised": "What top-p keeps does not add up to 1. Divide by its sum once more.",
+        "in rank order": "You return the probabilities in sorted order. Use the indices from "
+        "`sort` to put each back at its token's id.",
         "logits": "You return logits. Return their softmax.",
         "no top-k": "`top_k` has no effect. Keep only that many tokens, unless it is 0.",
         "no top-p": "`top_p` has no effect. Keep the fewest tokens that reach it.",
@@ -212,11 +218,13 @@ class CachedModel:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.cache: dict[int, tuple[Tensor, Tensor]] = {}
-        self.calls = 0
+        self.calls = self.fed = 0
 
     def _rope(self, x: Tensor, positions: Tensor) -> Tensor:
         if "counts calls" in self.slips:
             positions = self.calls + torch.arange(len(positions))
+        if "one cache" in self.slips:
+            positions = self.fed + torch.arange(len(positions))
         theta = 10_000.0 if "default theta" in self.slips else self.model.config.rope_theta
         angles = rope_angles(positions, x.shape[-1], theta)
         return apply_rope(x, angles.cos(), angles.sin())
@@ -232,15 +240,17 @@ class CachedModel:
                 proj(normed).view(1, len(ids), -1, model.config.head_dim).transpose(1, 2)
                 for proj in (layer.q_proj, layer.k_proj, layer.v_proj)
             )
-            old_k, old_v = self.cache.get(number, (k[:, :, :0], v[:, :, :0]))
+            slot = 0 if "one cache" in slips else number
+            old_k, old_v = self.cache.get(slot, (k[:, :, :0], v[:, :, :0]))
             heads, keys, values = flawed_cached(slips, q, k, v, old_k, old_v, self._rope)
             if "forgets" not in slips:
-                self.cache[number] = keys, values
+                self.cache[slot] = keys, values
             x = x + layer.o_proj(
                 (heads if "joined" in slips else heads.transpose(1, 2)).reshape_as(x)
             )
-            x = x + block.mlp(block.post_attention_layernorm(x))
+            x = x + block.mlp(x if "no second norm" in slips else block.post_attention_layernorm(x))
         self.calls += 1
+        self.fed += len(ids)
         logits = model.lm_head(x if "no final norm" in slips else model.norm(x))[0]
         return logits if "all positions" in slips else logits[0 if "first row" in slips else -1]
 
@@ -293,6 +303,9 @@ cached_model = Exercise(
         "no final norm": "You never apply `model.norm`. It goes between the last block and the "
         "head.",
         "no first norm": "Attention reads `x` itself. Apply `input_layernorm` first.",
+        "no second norm": "The MLP reads `x` itself. Apply `post_attention_layernorm` first.",
+        "one cache": "All your layers share one cache. Each needs its own keys and values, and "
+        "`[[]] * n` is one list, n times over.",
         "default theta": "You use a theta of 10,000. Use `model.config.rope_theta`.",
         "all positions": "You return logits for every new token. Return the last row alone.",
         "first row": "You return the first new token's logits. Return the last one's.",

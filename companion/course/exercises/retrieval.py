@@ -81,7 +81,9 @@ def _flawed_weight(
 ) -> float:
     if "fixed" in slips:
         k, b = 1.2, 0.75
-    ratio = total / holders if "plain ratio" in slips else (total + 1) / (holders + 0.5)
+    ratio = (total + ("no 1" not in slips)) / (holders + (0 if "no half" in slips else 0.5))
+    ratio = total / holders if "plain ratio" in slips else ratio
+    ratio = total + 1 / holders + 0.5 if "ratio brackets" in slips else ratio
     ratio = 1 / ratio if "upside down" in slips else ratio
     rarity = ratio if "no log" in slips else math.log(ratio, 10 if "base 10" in slips else math.e)
     stretch = 1 if "no length" in slips else 1 - b + b * length
@@ -105,6 +107,9 @@ weight = Exercise(
         "no log": "You leave out the logarithm, so one very rare word would drown all the others.",
         "upside down": "Your rarity is upside down. The number of holders goes below the line.",
         "plain ratio": "Your rarity is log(total / holders). Add 1 above the line and 0.5 below.",
+        "no 1": "Your rarity has `total` above the line. It should be `total + 1`.",
+        "no half": "Your rarity has `holders` below the line. It should be `holders + 0.5`.",
+        "ratio brackets": "Your rarity lacks its brackets: `(total + 1) / (holders + 0.5)`.",
         "base 10": "You take the logarithm to base 10. Use the natural one, `math.log`.",
         "k + 1": "You multiply by k + 1, as some accounts of BM25 do. That changes no ranking, "
         "but leave it out here, so that the share levels off at 1.",
@@ -132,6 +137,8 @@ def _flawed_index(
     kept = [words for words in passages if words or "empty dropped" not in slips]
     size = (lambda words: len(set(words))) if "distinct" in slips else len
     average = 1 if "raw length" in slips else sum(map(size, kept)) / len(kept)
+    average = int(average) if "floored" in slips else average
+    size = (lambda words: len(set(words))) if "own distinct" in slips else size
     total = sum(map(len, kept)) if "total words" in slips else len(kept)
     index: dict[str, dict[int, float]] = {}
     for i, words in enumerate(passages):
@@ -160,6 +167,9 @@ build_index = Exercise(
         "overwritten": "Each passage replaces a word's dictionary, so only the last is left. Add "
         "to the dictionary that is there.",
         "distinct": "You measure a passage by its different words. Count the repeats too.",
+        "own distinct": "Your `length` counts a passage's different words, as `len` of a "
+        "`Counter` does. Count the repeats too.",
+        "floored": "You round the average length down. Divide with `/`, and not `//`.",
         "total words": "Your `total` counts words. It is the number of passages.",
         "once": "You give every word a count of 1. Count how often it comes in the passage.",
         "added up": "You add a word's weight once for each mention. `count` allows for the repeats "
@@ -189,6 +199,8 @@ def _flawed_pool(slips: Slips, hidden: Tensor, mask: Tensor) -> Tensor:
     mean = (hidden * keep).sum(1) / keep.sum(1).clamp(min=1)
     if "first token" in slips:
         mean = hidden[:, 0]
+    if "as index" in slips:
+        mean = hidden.gather(1, mask[..., None].expand_as(hidden)).mean(1)
     if "no unit" in slips:
         return mean
     if "whole batch" in slips:
@@ -208,6 +220,8 @@ pool = Exercise(
         "Divide each by its norm.",
         "first token": "You take the first token's vector. Some encoders are trained for that, but "
         "this one is trained for the mean.",
+        "as index": "You index with a mask of integers, which picks tokens 0 and 1 again and "
+        "again. Use `mask.bool()`, or multiply by the mask.",
         "inverted": "You keep the padding and drop the text. The mask is 1 on real tokens.",
         "batch axis": "You normalise over the batch. Normalise each text's vector, the last axis.",
         "whole batch": "You divide by the norm of the whole batch. Give `norm` the last axis, "

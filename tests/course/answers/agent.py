@@ -150,3 +150,17 @@ def by_the_first_character(messages, reply, run, max_turns):
 def only_the_four_types(arguments, parameters):
     found = {name: JSON_TYPES[type(value)] for name, value in arguments.items()}
     return with_sets({name: arguments[name] for name in found}, parameters)
+
+
+@wrong("find_problem", "optional argument as unknown")
+def knows_only_the_required(arguments, parameters):
+    ok = {"string": [str], "integer": [int], "number": [int, float], "boolean": [bool]}
+    known = parameters["properties"]
+    faults = [f"missing {n}" for n in parameters["required"] if n not in arguments]
+    faults += [f"unknown {n}" for n in arguments if n not in parameters["required"]]
+    faults += [
+        f"bad type of {n}"
+        for n, v in arguments.items()
+        if n in known and type(v) not in ok[known[n]["type"]]
+    ]
+    return "; ".join(faults) or None

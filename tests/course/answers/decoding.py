@@ -339,3 +339,28 @@ def write_until_a_true_stop(model, prompt, choose, limit, stop_ids):
     while len(new) < limit and not any(token for token in new if token in stop_ids):
         new.append(choose(after(model, prompt + new)))
     return new
+
+
+@wrong("top_p", "divided by its sum")
+def top_p_by_a_bare_exp(logits, p):
+    rows = []
+    for row in logits:
+        probs, out, total = row.exp(), torch.full_like(row, -math.inf), 0.0
+        for i in probs.argsort(descending=True):
+            out[i] = row[i]
+            total += probs[i].item()
+            if total >= p:
+                break
+        rows.append(out)
+    return torch.stack(rows)
+
+
+@wrong("cached_attend", "new values before")
+def cached_with_new_values_first(q, k, v, old_k, old_v, rope):
+    n, T = old_k.shape[2], q.shape[2]
+    at = torch.arange(n, n + T)
+    keys, values = torch.cat([old_k, rope(k, at)], 2), torch.cat([v, old_v], 2)
+    group = torch.arange(q.shape[1]) // (q.shape[1] // k.shape[1])
+    s = torch.einsum("bhtd,bhsd->bhts", rope(q, at), keys[:, group]) / q.shape[-1] ** 0.5
+    s = s.masked_fill(torch.arange(n + T) > at[:, None], -math.inf)
+    return s.softmax(-1) @ values[:, group], keys, values

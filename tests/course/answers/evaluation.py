@@ -2,6 +2,7 @@ import math
 from collections import Counter
 
 import numpy as np
+import torch
 from torch.nn import functional as F
 
 from tests.course.marks import right, wrong
@@ -178,3 +179,30 @@ def the_other_way(first, second, drawn):
 def down_the_columns(first, second, drawn):
     gaps = (first - second)[drawn].mean(0)
     return gaps.quantile(0.025), gaps.quantile(0.975)
+
+
+@wrong("mark", "starts at 0")
+def best_score_from_zero(quiz, score, per_character):
+    marks = []
+    for row in quiz:
+        s = [score(row["query"], c) / (len(c) if per_character else 1) for c in row["choices"]]
+        marks += [int(s[row["gold"]] == max(0, *s))]
+    return marks
+
+
+@wrong("paired_interval", "`first` alone")
+def draws_for_the_first_alone(first, second, drawn):
+    gaps = torch.stack([(first[r].sum() - second.sum()) / len(r) for r in drawn])
+    return tuple(gaps.quantile(torch.tensor([0.025, 0.975])).tolist())
+
+
+@wrong("paired_interval", "number of exams")
+def divides_by_the_exams(first, second, drawn):
+    gaps = torch.stack([(first[r].sum() - second[r].sum()) / len(drawn) for r in drawn])
+    return tuple(gaps.quantile(torch.tensor([0.025, 0.975])).tolist())
+
+
+@wrong("f1", "each of its repeats")
+def recounts_each_repeat(answer, reference):
+    shared = sum(min(answer.count(w), reference.count(w)) for w in answer)
+    return 2 * shared / (len(answer) + len(reference))

@@ -111,3 +111,9 @@ def matrices_only(weights, *how):
 @wrong("round_weights", "each row for a block")
 def by_rows(weights, bits, block, quantize):
     return {n: torch.mul(*quantize(w, bits)) if w.ndim == 2 else w for n, w in weights.items()}
+
+
+@wrong("unpack", "after scaling")
+def subtracts_after_scaling(scale, packed):
+    high, low = zip(*(divmod(b, 16) for b in packed), strict=True)
+    return [scale * c - 8 for c in low + high]

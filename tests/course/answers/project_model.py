@@ -251,3 +251,11 @@ class OwnName(InSequence):
 
     def forward(self, tokens):
         return self.lm_head(self.last(self.layers(self.embed_tokens(tokens))))
+
+
+@wrong("rope", "interleaves")
+def interleaves_the_halves(x, theta):
+    T, d = x.shape[-2:]
+    phi = torch.outer(torch.arange(T).float(), theta ** (-2 * torch.arange(d // 2) / d))
+    z = torch.complex(x[..., : d // 2], x[..., d // 2 :]) * torch.polar(torch.ones_like(phi), phi)
+    return torch.stack([z.real, z.imag], -1).flatten(-2)

@@ -191,3 +191,29 @@ def drops_the_seed(*args, seed=0, **settings):
 def without_the_stop(model, prompt, limit, stop_ids, *args, **settings):
     written = from_a_stream(model, prompt, limit, stop_ids, *args, **settings)
     return [token for token in written if token not in stop_ids]
+
+
+@wrong("probabilities", "once more")
+def rescales_only_once(logits, temperature, top_k, top_p):
+    out = torch.zeros_like(logits)
+    if temperature == 0:
+        out[logits.argmax()] = 1
+        return out
+    order = logits.argsort(descending=True)[: top_k or None]
+    p = (logits[order] / temperature).softmax(0)
+    n = len(p) if top_p >= 1 else int((p.cumsum(0) < top_p).sum()) + 1
+    out[order[:n]] = p[:n]
+    return out
+
+
+@wrong("probabilities", "sorted order")
+def stays_in_rank_order(logits, temperature, top_k, top_p):
+    out = torch.zeros_like(logits)
+    if temperature == 0:
+        out[logits.argmax()] = 1
+        return out
+    order = logits.argsort(descending=True)[: top_k or None]
+    p = (logits[order] / temperature).softmax(0)
+    n = len(p) if top_p >= 1 else int((p.cumsum(0) < top_p).sum()) + 1
+    out[: len(p[:n])] = p[:n] / p[:n].sum()
+    return out

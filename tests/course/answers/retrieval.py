@@ -149,3 +149,43 @@ def in_one_pass(passages, weigh):
 @wrong("build_index", "only the last is left")
 def one_passage_for_a_word(passages, weigh):
     return {word: dict([max(row.items())]) for word, row in word_by_word(passages, weigh).items()}
+
+
+@wrong("weight", "`total + 1`")
+def without_the_one(count, length, holders, total, k, b):
+    rarity = math.log(total) - math.log(holders + 0.5)
+    return rarity * count / (count + k + k * b * (length - 1))
+
+
+@wrong("build_index", "different words")
+def length_in_different_words(passages, weigh):
+    mean = sum(map(len, passages)) / len(passages)
+    index = {}
+    for word in {w for p in passages for w in p}:
+        where = [i for i, p in enumerate(passages) if word in p]
+        index[word] = {
+            i: weigh(
+                passages[i].count(word), len(set(passages[i])) / mean, len(where), len(passages)
+            )
+            for i in where
+        }
+    return index
+
+
+@wrong("build_index", "average length down")
+def floors_the_average(passages, weigh):
+    mean = sum(map(len, passages)) // len(passages)
+    index = {}
+    for word in {w for p in passages for w in p}:
+        where = [i for i, p in enumerate(passages) if word in p]
+        index[word] = {
+            i: weigh(passages[i].count(word), len(passages[i]) / mean, len(where), len(passages))
+            for i in where
+        }
+    return index
+
+
+@wrong("pool", "mask of integers")
+def indexes_with_integers(hidden, mask):
+    means = torch.stack([h[m].mean(0) for h, m in zip(hidden, mask, strict=True)])
+    return means / means.norm(dim=-1, keepdim=True)
