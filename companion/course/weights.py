@@ -41,7 +41,10 @@ def _compare(
                 "Wrap it in `nn.Parameter`."
             )
         if name in dict(theirs.named_parameters(remove_duplicate=False)):
-            return f"`{name}` is the same object as another parameter. Each needs its own layer."
+            return (
+                f"`{name}` is the same object as another parameter. Each needs its own layer, "
+                "except that a head shares the embedding's weight if `config.tie_embeddings`."
+            )
     if missing:
         return (
             f"Your module lacks {_listed(missing)}. It has {_listed(list(found)) or 'nothing'}. "
