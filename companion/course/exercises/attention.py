@@ -229,6 +229,10 @@ LAYER_MISTAKES = {
     "keys by q_proj": "Your keys come from `q_proj`. They need their own matrix, `k_proj`.",
     "values by k_proj": "Your values come from `k_proj`. They need their own matrix, `v_proj`.",
     "values by q_proj": "Your values come from `q_proj`. They need their own matrix, `v_proj`.",
+    "queries by k_proj": "Your queries come from `k_proj`. They need their own matrix, `q_proj`.",
+    "keys by v_proj": "Your keys come from `v_proj`. They need their own matrix, `k_proj`.",
+    "join by last axes": "To join the heads you swap T and d, which mixes different tokens. Swap H "
+    "and T, with `transpose(1, 2)`, and then reshape.",
     "raw values": "Your values are `x` itself. They should go through `v_proj`.",
     "no projections": "You cut `x` itself into heads. First make q, k and v from it, with "
     "`q_proj`, `k_proj` and `v_proj`.",
@@ -262,12 +266,15 @@ def _flawed_layer(slips: Slips, layer: MultiHeadAttention, x: Tensor) -> Tensor:
     )
     sources = {"values by k_proj": k, "values by q_proj": q, "raw values": x}
     v = next((sources[slip] for slip in sources if slip in slips), v)
-    k = q if "keys by q_proj" in slips else k
+    q = k if "queries by k_proj" in slips else q
+    k = q if "keys by q_proj" in slips else layer.v_proj(x) if "keys by v_proj" in slips else k
     q = q / (D // H) ** 0.5 if "scaled twice" in slips else q
     heads = flawed_attend(slips, split(q), split(k), split(v))
 
     if "not joined" in slips:
         joined = heads
+    elif "join by last axes" in slips:
+        joined = heads.mT.reshape(B, T, D)
     elif "interleaved join" in slips:
         joined = heads.permute(0, 2, 3, 1).reshape(B, T, D)
     elif ("join by view" in slips) != ("heads attend" in slips):

@@ -129,6 +129,10 @@ def _flawed_chance(
     after = table.get(context, {})
     if ("new context" in slips and not after) or ("new word" in slips and word not in after):
         return 0.0
+    if "even share" in slips and word not in after:
+        return 1 / V
+    if "bare k" in slips and word not in after:
+        return k
     k = 1 if "add one" in slips else k
     total = len(after) if "kinds" in slips else sum(after.values())
     if "whole table" in slips:
@@ -175,6 +179,11 @@ chance = Exercise(
         "no top brackets": "You divide only k by the total. Put brackets round `count + k`.",
         "no bottom brackets": "You divide by the total, and then add k × V. Put brackets round "
         "their sum.",
+        "even share": "You return 1 / V for any word that never followed the context. That is "
+        "right only when the context itself is new. Take the word's count as 0, and keep the "
+        "context's total.",
+        "bare k": "You return k itself for a missing word. That is its smoothed count, which must "
+        "still be divided by the total.",
     },
     errors={
         r"^KeyError": "You look up a word or a context that is not in the table. Use `.get`, with "
@@ -210,6 +219,8 @@ def _flawed_pair_loss(slips: Slips, word: Tensor, neighbour: Tensor, impostors: 
     real, fake = (word * neighbour).sum(dim=-1), (asker[:, None] * impostors).sum(dim=-1)
     if "all pairs" in slips:
         real = word @ neighbour.T
+    if "one dot" in slips:
+        real = (word * neighbour).sum()
     if "mean for dot" in slips:
         real, fake = real / word.shape[-1], fake / word.shape[-1]
     if "real negated" in slips:
@@ -220,6 +231,8 @@ def _flawed_pair_loss(slips: Slips, word: Tensor, neighbour: Tensor, impostors: 
     rejected = log_chance(fake if "attracts" in slips else -fake)
     if "minus outside" in slips:
         rejected = -log_chance(fake)
+    if "one minus" in slips:
+        rejected = 1 - log_chance(fake)
     total = rejected.mean(dim=-1) if "mean of impostors" in slips else rejected.sum(dim=-1)
     if "whole batch" in slips:
         total = total.sum()
@@ -263,5 +276,9 @@ pair_loss = Exercise(
         "mean for dot": "You average the products over D. A dot product adds them up.",
         "real twice": "The neighbour's surprise is counted once for each impostor. Sum over K "
         "first, and then add it.",
+        "one minus": "You take the logarithm away from 1. It is the chance that is taken from 1, "
+        "before the logarithm, and `F.logsigmoid(-score)` does both.",
+        "one dot": "You add the whole batch's products of word and neighbour into one score. Each "
+        "example has its own: give `sum` the argument `dim=-1`.",
     },
 )

@@ -48,6 +48,8 @@ def _flawed_positions(slips: Slips, T: int, D: int) -> Tensor:
         pair[1] = pair[0]
     if "swapped" in slips:
         pair.reverse()
+    if "columns i" in slips:
+        return torch.cat([pair[0], pair[1][:, -1:], torch.zeros(T, D // 2 - 1)], dim=-1)
     return torch.cat(pair, dim=-1) if "halves" in slips else torch.stack(pair, dim=-1).flatten(1)
 
 
@@ -79,6 +81,8 @@ positions = Exercise(
         "i from 1": "You count the angles from 1. The first has i = 0.",
         "extra zero": "Your base is 100000. It should be 10000.",
         "two sines": "Your odd columns hold sines too. They should hold the cosines.",
+        "columns i": "You write angle i into columns i and i + 1, so each sine overwrites the last "
+        "cosine. Use columns 2i and 2i + 1.",
     },
     errors={
         r"(sin|cos)\(\): argument 'input'": "`torch.sin` and `torch.cos` take tensors. For one "

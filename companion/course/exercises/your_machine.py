@@ -128,7 +128,8 @@ hours = Exercise(
     cases=_runs,
     flawed=_flawed_hours,
     mistakes={
-        "seconds": "You return seconds. An hour has 3,600 of them.",
+        "seconds": "You return seconds. An hour has 3,600 of them. (`/ 60 * 60` divides and then "
+        "multiplies, which changes nothing.)",
         "minutes": "You return minutes. Divide by 60 once more.",
         "forward only": "You count 2 operations for a parameter, which is the forward pass alone. "
         "The backward pass takes 4 more.",

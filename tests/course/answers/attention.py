@@ -336,3 +336,9 @@ def weights_with_totals_in_a_row(s):
     s = s.masked_fill(future(s.shape[-1]), -math.inf)
     e = (s - s.amax(-1, keepdim=True)).exp()
     return e / e.sum(-1)[..., None, :]
+
+
+@wrong("layer", "swap T and d")
+class LayerJoinedByTheLastAxes(Layer):
+    def join(self, heads):
+        return heads.transpose(-2, -1).reshape(len(heads), heads.shape[2], -1)

@@ -181,3 +181,16 @@ def chance_k_plus_V(table, context, word, V, k):
 def chance_default_of_k(table, context, word, V, k):
     after = table.get(context, {})
     return (after.get(word, k) + k) / (sum(after.values()) + k * V)
+
+
+@wrong("chance", "only when the context itself is new")
+def chance_even_for_a_new_word(table, context, word, V, k):
+    if context not in table or word not in table[context]:
+        return 1 / V
+    return (table[context][word] + k) / (sum(table[context].values()) + k * V)
+
+
+@wrong("pair_loss", "logarithm away from 1")
+def pair_loss_one_minus_the_logarithm(word, neighbour, impostors):
+    fake = 1 - F.logsigmoid((word[:, None] * impostors).sum(-1))
+    return (-F.logsigmoid((word * neighbour).sum(-1)) - fake.sum(-1)).mean()

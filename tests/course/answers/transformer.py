@@ -224,3 +224,12 @@ def greedy_joins_to_the_start(model, source, written, steps):
         new = model(source, out)[:, -1].argmax(-1, keepdim=True)
         out = torch.cat([written, new], dim=1)
     return out
+
+
+@wrong("positions", "columns i and i + 1")
+def positions_in_overlapping_columns(T, D):
+    table = torch.zeros(T, D)
+    for i in range(D // 2):
+        angle = torch.arange(T) / 10000 ** (2 * i / D)
+        table[:, i], table[:, i + 1] = angle.sin(), angle.cos()
+    return table
