@@ -91,6 +91,7 @@ def _flawed_reply(slips: Slips, logits: Tensor, targets: Tensor) -> Tensor:
     table = table.exp() if "no log" in slips else table
     picked = table.gather(-1, targets.clamp(min=0)[..., None])[..., 0]
     real = targets > 0 if "token 0" in slips else targets != IGNORE
+    real = ~real if "inverted" in slips else real
     totals = (picked if "no mask" in slips else picked * real).sum(dim=1)
     totals = totals.sum() if "one number" in slips else totals
     totals = totals / real.sum(dim=1) if "averaged" in slips else totals
@@ -108,6 +109,8 @@ reply_logp = Exercise(
         "theirs, so the logarithms are summed.",
         "no mask": "You count the prompt and the padding, so a reply's score depends on the rest "
         "of its batch. Leave out each position whose target is `IGNORE`.",
+        "inverted": "Your mask is the wrong way round: you keep the prompt and the padding, and "
+        "drop the reply. Keep the positions where `targets != IGNORE`.",
         "negated": "You return the cross-entropy, which is minus the log-probability.",
         "one number": "You add up the whole batch. Sum along each row, with `dim=1`.",
         "over the width": "You divide by the width of the batch, padding included. Just sum.",

@@ -78,6 +78,7 @@ def _flawed_clipped(
 ) -> Tensor:
     change = old - new if "upside down" in slips else new - old
     ratio = new / old if "divided" in slips else change if "no exp" in slips else change.exp()
+    ratio = new.exp() - old.exp() if "difference" in slips else ratio
     clip = 0.2 if "fixed clip" in slips else clip
     held = ratio.clamp(-clip, clip) if "round zero" in slips else ratio.clamp(1 - clip, 1 + clip)
     if "ratios first" in slips:
@@ -86,7 +87,11 @@ def _flawed_clipped(
         gain = (ratio if "no clip" in slips else held) * advantages
     else:
         pick = torch.maximum if "maximum" in slips else torch.minimum
-        gain = pick(ratio * advantages, held * advantages)
+        limit = held if "bare limit" in slips else held * advantages
+        if "product clamped" in slips:
+            limit = (ratio * advantages).clamp(1 - clip, 1 + clip)
+        gain = pick(ratio * advantages, limit)
+    gain = gain.mean() if "averaged" in slips else gain
     return -gain if "negated" in slips else gain
 
 
@@ -115,6 +120,12 @@ clipped = Exercise(
         "between `1 - clip` and `1 + clip`.",
         "no clip": "Nothing is clipped, so the gain grows without limit.",
         "fixed clip": "You always clip at 0.2. Use the argument `clip`.",
+        "product clamped": "You clamp the ratio times the advantage. Clamp the ratio alone, and "
+        "then multiply it by the advantage.",
+        "bare limit": "Your clamped ratio is never multiplied by the advantage. Both sides of the "
+        "minimum need it.",
+        "difference": "You subtract the probabilities. Their ratio is `exp(new - old)`.",
+        "averaged": "You return the mean gain. Return one for each token: the mean comes later.",
     },
     errors={
         r"Boolean value of Tensor": "Python's `min` compares whole tensors. `torch.minimum` "
@@ -143,6 +154,8 @@ def _flawed_advantages(slips: Slips, rewards: Tensor) -> Tensor:
     spread = rewards.std(axis, correction=int("population" not in slips), keepdim=True)
     spread = rewards.std() if "batch spread" in slips else spread
     spread = spread**2 if "variance" in slips else spread
+    if "no brackets" in slips:
+        return rewards - mean / (spread + 1e-4)
     centred = rewards if "not centred" in slips else rewards - mean
     return centred if "not scaled" in slips else centred / (spread + 1e-4)
 
@@ -161,6 +174,7 @@ advantages = Exercise(
         "not scaled": "You do not divide by the standard deviation. That is Dr. GRPO's choice, "
         "and a fair one, but GRPO divides.",
         "not centred": "You never subtract the group's mean, so there is no baseline.",
+        "no brackets": "You divide only the mean. Put brackets round `rewards - mean`.",
         "variance": "You divide by the variance. Use its root, the standard deviation.",
         "population": "Your standard deviation divides by n. Use `torch.std` as it comes, which "
         "divides by n - 1.",

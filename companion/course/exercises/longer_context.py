@@ -106,6 +106,7 @@ THETA_MISTAKES = {
     "undo that power, raise the factor to its inverse.",
     "smaller": "You make theta smaller, which speeds the pairs up. A larger theta slows them.",
     "one less": "You use d − 1. The last pair is i = d/2 − 1, so its 2i is d − 2.",
+    "no two": "You divide d by d/2 − 1, which is i. The speed's exponent has 2i, which is d − 2.",
     "whole product": "You raise theta to the power too. Only the factor is raised.",
     "no brackets": "You raise the factor to the power d, and divide afterwards. `**` binds tighter "
     "than `/`, so put the whole exponent in brackets.",
@@ -117,6 +118,7 @@ THETA_MISTAKES = {
 def _flawed_theta(slips: Slips, theta: float, d: int, factor: float) -> float:
     theta = 1.0 if "multiplier" in slips else 10_000.0 if "fixed theta" in slips else theta
     last = d - 1 if "one less" in slips else d - 2
+    last = last // 2 if "no two" in slips else last
     if "no brackets" in slips:
         return theta * factor**d / last
     power = 1.0 if "no power" in slips else last / d if "upside down" in slips else d / last
@@ -173,6 +175,7 @@ BLEND_MISTAKES = {
     "turns`.",
     "times pi": "`/ 2 * math.pi` divides by 2 and then multiplies by π. Divide by `math.tau`.",
     "fixed bounds": "You use 1 and 4 whatever `few` and `many` are. Use the arguments.",
+    "all slowed": "You divide every speed by the factor. Divide only the slow term of the mix.",
     "share": "You return each pair's share. Use it to mix the old speed with the slowed one.",
 }
 
@@ -190,6 +193,7 @@ def _flawed_blend(
     share = share if "unclamped" in slips else share.clamp(0, 1)
     share = (turns < few).float() if "no blend" in slips else share
     share = 1 - share if "backwards" in slips else share
+    share = torch.ones_like(share) if "all slowed" in slips else share
     if "share" in slips:
         return share
     factor = 1 / factor if "faster" in slips else factor
@@ -238,6 +242,12 @@ YARN_MISTAKES = {
     "late start": "Your `s` is the number of pairs with at least 32 turns. The last of those pairs "
     "has a number that is one less.",
     "negative start": "Where no pair makes 32 turns, your `s` is −1. It should be 0.",
+    "first start": "Your share starts to rise at pair 0. `s` is the *last* pair with at least 32 "
+    "turns, and the share rises with `i - s`.",
+    "last end": "Your `e` is the last pair of all. It is the *first* with at most one turn.",
+    "over e": "You divide the share by `e`. It has to reach 1 at `e`: divide by `(e - s)`.",
+    "no one": "You scale the tables by 0.1 ln f, which shrinks them. Scale them by "
+    "`1 + 0.1 * math.log(factor)`.",
     "early end": "Your `e` is the last pair with more than one turn. It is the pair after that.",
     "by turns": "Your share follows the number of turns, as Llama 3's does. YaRN's rises in equal "
     "steps with the pair's number, from `s` to `e`.",
@@ -261,7 +271,9 @@ def _flawed_yarn_speeds(slips: Slips, speeds: Tensor, context: int, factor: floa
     start = int((turns >= 32).sum()) - ("late start" not in slips)
     start = start if "negative start" in slips else max(start, 0)
     end = int((turns > 1).sum()) - ("early end" in slips)
-    share = (torch.arange(len(speeds)) - start) / (end - start)
+    start = 0 if "first start" in slips else start
+    end = len(speeds) - 1 if "last end" in slips else end
+    share = (torch.arange(len(speeds)) - start) / (end if "over e" in slips else end - start)
     share = (32 - turns) / 31 if "by turns" in slips else share
     share = share if "unclamped" in slips else share.clamp(0, 1)
     share = 1 - share if "backwards" in slips else share
@@ -280,6 +292,7 @@ def _flawed_yarn(
     angles = positions[:, None] * speeds
     magnitude = 1 if "no magnitude" in slips else 1 + 0.1 * math.log(factor)
     magnitude = 1 + 0.1 * math.log10(factor) if "base 10" in slips else magnitude
+    magnitude = magnitude - 1 if "no one" in slips else magnitude
     if "scaled angles" in slips:
         angles, magnitude = magnitude * angles, 1
     cos = magnitude * angles.cos()
@@ -293,5 +306,10 @@ yarn = Exercise(
     cases=_yarn_cases,
     flawed=_flawed_yarn,
     mistakes=YARN_MISTAKES,
+    errors={
+        r"empty sequence|iterable argument is empty|with size 0|numel\(\) == 0": "You search the "
+        "pairs, and find none. Where no pair makes 32 turns, `s` is 0. If it is `e` that is "
+        "missing, check that you divide by `math.tau` to count the turns.",
+    },
     gradients=False,
 )

@@ -124,7 +124,7 @@ def _flawed_module(slips: Slips, module: LoRA, x: Tensor) -> Tensor:
     return _flawed_layer(slips, x, module.frozen.weight, module.A, module.B, module.alpha)
 
 
-def _lets_the_gradient_through(module: nn.Module, case: Case) -> str | None:
+def lets_the_gradient_through(module: nn.Module, case: Case) -> str | None:
     """For a linear function, x times the gradient of the sum gives that sum back."""
     x = case.args["x"].requires_grad_()
     with torch.enable_grad():
@@ -189,7 +189,7 @@ module = Exercise(
         r"'Parameter' object is not callable": "`A` and `B` are matrices, not layers. Multiply by "
         "them: `x @ self.A.T`.",
     },
-    properties=[_lets_the_gradient_through],
+    properties=[lets_the_gradient_through],
     at_start=_starts_well,
 )
 
@@ -248,6 +248,8 @@ def _flawed_rounding(slips: Slips, blocks: Tensor, levels: Tensor) -> tuple[Tens
     scales = sizes.mean(dim=1, keepdim=True) if "mean" in slips else scales
     scales = sizes.max() if "one scale" in slips else scales
     unit = blocks if "unscaled" in slips else blocks / scales
+    unit = blocks * scales if "multiplied" in slips else unit
+    unit = unit.abs() if "sign lost" in slips else unit
     gaps = unit[..., None] - levels
     gaps = gaps if "signed gap" in slips else gaps.abs()
     codes = gaps.argmax(dim=-1) if "farthest" in slips else gaps.argmin(dim=-1)
@@ -279,6 +281,9 @@ quantize = Exercise(
         "scale first.",
         "signed gap": "You take the lowest difference, which is always that from the top level. "
         "The nearest has the lowest *absolute* difference.",
+        "multiplied": "You multiply each block by its scale. To bring it between −1 and 1, divide.",
+        "sign lost": "You round the weights' absolute values, so none comes back negative. Use "
+        "`abs()` for the scale, and divide the weights as they are.",
         "farthest": "You pick the farthest level. Use `argmin`.",
         "next up": "You always round up, as `bucketize` and `searchsorted` do. Pick the nearest "
         "level, or search among the points halfway between them.",

@@ -57,6 +57,7 @@ def _best_pair(slips: Slips, words: list[tuple[Word, int]]) -> Any:
                 before = 0 if "overwrites" in slips else counts[pair]
                 counts[pair] = before + (1 if "unweighted" in slips else times)
     best = max(counts) if "largest key" in slips else max(counts, key=counts.__getitem__)
+    best = min(counts, key=counts.__getitem__) if "rarest" in slips else best
     if "with count" in slips:
         return best, counts[best]
     return b"".join(best) if "joined" in slips else best
@@ -82,6 +83,7 @@ best_pair = Exercise(
         "unweighted": "You add 1 for each pair. Add the word's `times`.",
         "overwrites": "Each sighting of a pair replaces its count. Add to it: `+=`, not `=`.",
         "largest key": "`max(counts)` compares the pairs themselves. Give it `key=counts.get`.",
+        "rarest": "You pick the rarest pair. `sorted` puts the smallest count first: use `max`.",
         "with count": "You return the pair with its count. Return the pair alone.",
         "joined": "You return the two pieces joined. Return the tuple `(left, right)`.",
     },

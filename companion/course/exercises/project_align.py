@@ -12,6 +12,7 @@ from companion.course.axes import Axes
 from companion.course.exercise import Case, Exercise, Slips
 from companion.course.exercises._dpo_model import LARGE_LOGITS, small_llama
 from companion.course.exercises.dpo import LOSS_MISTAKES, flawed_loss
+from companion.course.exercises.lora import lets_the_gradient_through
 from companion.course.exercises.reward_models import UNDERFLOW
 from companion.data.batches import IGNORE
 
@@ -44,6 +45,7 @@ def _flawed_adapter(slips: Slips, module: LoRA, x: Tensor) -> Tensor:
     change = (narrow.relu() if "relu" in slips else narrow) @ module.B.T
     scale = module.alpha / module.rank
     others = {"no scale": 1, "alpha alone": module.alpha, "upside down": 1 / scale, "two": 2}
+    others |= {"floored": module.alpha // module.rank, "subtracted": -scale}
     scale = next((others[slip] for slip in others if slip in slips), scale)
     if "all scaled" in slips:
         return scale * (frozen + change)
@@ -75,11 +77,14 @@ adapter = Exercise(
         "no scale": "You leave out the factor. Multiply the adapter's part by `alpha / rank`.",
         "alpha alone": "You multiply by `alpha`, and do not divide by `rank`.",
         "upside down": "You multiply by `rank / alpha`. It is `alpha / rank`.",
+        "floored": "You divide with `//`, which rounds `alpha / rank` down. Use `/`.",
+        "subtracted": "You subtract the adapter's part. Add it.",
         "two": "You always multiply by 2. Use `alpha / rank`.",
         "all scaled": "You scale the layer's own output too. Only the adapter's part is scaled.",
         "change alone": "You return only the adapter's part. Add it to the layer's output.",
         "relu": "You put a ReLU between `A` and `B`. There is nothing between them.",
     },
+    properties=[lets_the_gradient_through],
     at_start=_starts_unchanged,
 )
 
@@ -227,9 +232,11 @@ def _flawed_logps(slips: Slips, model: nn.Module, examples: list[Example]) -> Te
     if "unshifted" not in slips:
         logits, wanted = logits[:, :-1], wanted[:, 1:]
     table = logits if "raw" in slips else logits.log_softmax(dim=-1)
+    table = table.exp() if "probabilities" in slips else table
     totals = -F.nll_loss(table.mT, wanted, reduction="none").sum(dim=1)
     totals = totals / (wanted != IGNORE).sum(dim=1) if "averaged" in slips else totals
     totals = totals - _last_terms(table, wanted) if "last lost" in slips else totals
+    totals = totals.sum() if "one number" in slips else totals
     return -totals if "negated" in slips else totals
 
 
@@ -269,6 +276,8 @@ logps = Exercise(
         "its position, or with `IGNORE`.",
         "left": "You pad on the left, where the real tokens attend to the padding. Pad on the "
         "right.",
+        "probabilities": "You add up probabilities. Add up their logarithms, from `log_softmax`.",
+        "one number": "You add up the whole batch. Return one sum for each example.",
         "raw": "You add up raw logits. Apply `log_softmax` first.",
     },
     errors={

@@ -99,7 +99,10 @@ def _flawed_adapter(slips: Slips, module: AdapterLayer, x: Tensor) -> Tensor:
     bend = F.relu if "relu" in slips else F.silu if "silu" in slips else bend
     narrow = module.down(bend(x) if "first" in slips else x)
     change = module.up(narrow if slips & {"linear", "first", "last"} else bend(narrow))
-    change = bend(change) if "last" in slips else change
+    change = bend(change) if slips & {"last", "twice"} else change
+    x = change if "overwritten" in slips else x
+    if "round the sum" in slips:
+        return bend(x + module.up(narrow))
     return change if "no residual" in slips else x + change
 
 
@@ -129,6 +132,11 @@ adapter_layer = Exercise(
         "relu": "You use a ReLU. That would work too, but this layer has `F.gelu`.",
         "silu": "You use SiLU. That would work too, but this layer has `F.gelu`.",
         "last": "Your nonlinearity comes after `up`. It belongs between the two layers.",
+        "twice": "You apply GELU after `up` too. It belongs only between the two layers.",
+        "round the sum": "Your GELU takes in the residual too, so even a new layer changes its "
+        "input. It belongs between the two layers.",
+        "overwritten": "You add the adapter's output to itself, because `x` no longer holds the "
+        "input. Give the output a name of its own.",
         "first": "Your nonlinearity comes before `down`. It belongs between the two layers.",
     },
     errors={

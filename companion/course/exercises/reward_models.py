@@ -73,7 +73,8 @@ def _rows() -> Iterator[Case]:
 
 
 def _flawed_head(slips: Slips, hidden: Tensor, lengths: Tensor, weight: Tensor) -> Tensor:
-    scores = hidden @ weight
+    scores = hidden.sum(dim=-1) if "no weight" in slips else hidden @ weight
+    scores = hidden * weight if "not summed" in slips else scores
     last = lengths if "one past" in slips else lengths - 1
     last = last - 1 if "one early" in slips else last
     if "last column" in slips or "first token" in slips:
@@ -104,6 +105,10 @@ head = Exercise(
         "the last one alone.",
         "squashed": "You put the score through a sigmoid. The loss does that to the difference, "
         "so leave the score as it is.",
+        "not summed": "You multiply by `weight` entry by entry, and never add up. A dot product is "
+        "`vectors @ weight`.",
+        "no weight": "You add up the vector's numbers, and never use `weight`. Take the dot "
+        "product with it.",
     },
     errors={
         r"index 5 is out of bounds for dimension \d with size 5": "You read position `lengths`, "

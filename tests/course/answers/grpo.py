@@ -165,3 +165,9 @@ def rollout_without_groups(prompts, write, reward, group):
 @wrong("reinforce", "divide by V")
 def reinforce_over_the_vocabulary(logits, drawn, rewards):
     return -(rewards @ (logits[drawn] - logits.logsumexp(0))) / len(logits)
+
+
+@wrong("clipped", "Clamp the ratio alone")
+def clipped_after_multiplying(new, old, advantages, clip):
+    gain = (new - old).exp() * advantages
+    return torch.minimum(gain, gain.clamp(1 - clip, 1 + clip))

@@ -196,3 +196,22 @@ def scaled_too_early(speeds, context, factor, length):
 def without_lower_brackets(speeds, context, factor, few, many):
     g = (many - context * speeds / math.tau) / many - few
     return torch.lerp(speeds, speeds / factor, g.clamp(0, 1))
+
+
+def between_the_bounds(speeds, factor, length, s, e):
+    share = ((torch.arange(len(speeds)) - s) / (e - s)).clamp(0, 1)
+    return tables(torch.lerp(speeds, speeds / factor, share), length, 1 + 0.1 * math.log(factor))
+
+
+@wrong("yarn", "starts to rise at pair 0")
+def from_the_first_fast_pair(speeds, context, factor, length):
+    turns = context * speeds / math.tau
+    s = next((i for i, r in enumerate(turns) if r >= 32), 0)
+    return between_the_bounds(speeds, factor, length, s, (turns > 1).sum())
+
+
+@wrong("yarn", "find none")
+def with_no_default(speeds, context, factor, length):
+    turns = context * speeds / math.tau
+    s = max(i for i, r in enumerate(turns) if r >= 32)
+    return between_the_bounds(speeds, factor, length, s, (turns > 1).sum())

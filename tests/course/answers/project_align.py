@@ -263,3 +263,11 @@ def adapters_on_the_root(model, rank, alpha):
         for name, child in list(parent.named_children()):
             if name.endswith("_proj") and isinstance(child, nn.Linear):
                 setattr(model, name, TwoLayers(child, rank, alpha))
+
+
+@wrong("adapter", "`no_grad`")
+class FrozenByNoGrad(TwoLayers):
+    def forward(self, x):
+        with torch.no_grad():
+            y = self.base(x)
+        return y + self.up(self.down(x)) * self.factor

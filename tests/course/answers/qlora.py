@@ -104,3 +104,10 @@ class ZeroesTheLayer(WithAModuleForGelu):
     def __init__(self, dim, width):
         super().__init__(dim, width)
         nn.init.zeros_(self.up)
+
+
+@wrong("adapter_layer", "no longer holds the input")
+class OverwritesItsInput(WithAModuleForGelu):
+    def forward(self, x):
+        x = self.up(F.gelu(self.down(x)))
+        return x + x
