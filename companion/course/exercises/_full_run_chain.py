@@ -104,7 +104,7 @@ def flawed(slips: Slips, stages: Stages, folder: Path, run: Runner) -> str | int
 
     def note(name: str) -> None:
         done[name] = stages[name]
-        if "only the latest" in slips:
+        if slips & {"only the latest", "only the latest, compared first"}:
             file.write_text(json.dumps({name: stages[name]}), encoding="utf-8")
         elif "saves at the end" not in slips:
             save()
@@ -114,6 +114,9 @@ def flawed(slips: Slips, stages: Stages, folder: Path, run: Runner) -> str | int
         if first.exists() and json.loads(first.read_bytes()) != stages:
             raise ValueError("The commands have changed.")
         first.write_text(json.dumps(stages), encoding="utf-8")
+
+    if "only the latest, compared first" in slips and any(done[n] != stages[n] for n in done):
+        raise ValueError("A finished stage has changed.")
 
     failed: str | int | None = None
     for name in sorted(stages) if "sorted" in slips else stages:
@@ -171,6 +174,8 @@ MISTAKES = {
     "does not skip": "You find a finished stage's record, and then run it anyway. Use `continue`.",
     "only the latest": "Each stage's record replaces those before it, so a second start runs the "
     "earlier stages again. Keep them all.",
+    "only the latest, compared first": "Your record holds only the stage that finished last, so a "
+    "second start runs the earlier ones again. Write them all each time.",
     "returns the status": "You return the failed stage's status. Return its name.",
     "returns nothing": "You return None when a stage has failed, as if all had finished. Return "
     "that stage's name.",

@@ -71,7 +71,8 @@ def batch(answer: Answer, batch_size: int, seq_len: int) -> Observed:
     if (inputs.diff() != 3).any():
         return Observed(f"{row}, from the stream 0, 3, 6, ...", "scattered")
     if (targets != inputs + 3).any():
-        return Observed(f"{row} with the targets {targets[0, 0].tolist()}", "not shifted")
+        fault = "swapped" if (targets == inputs - 3).all() else "not shifted"
+        return Observed(f"{row} with the targets {targets[0, 0].tolist()}", fault)
     if (inputs == inputs[:1]).all():
         return Observed("one batch, over and over", "same batch")
     if (inputs == inputs[:, :1]).all():
@@ -129,10 +130,11 @@ def training(answer: Answer, steps: int, lr: float) -> Observed:
         return Observed(f"a run with {type(updates[0].optimizer).__name__}", "not AdamW")
     if any(update.optimizer is not updates[0].optimizer for update in updates):
         return Observed("a run with several optimizers", "new optimizer")
-    return _wrong_gradient(updates) or _wrong_rate(updates, lr) or _wrong_losses(updates, losses)
+    fault = _wrong_gradient(updates, [weight.numel() for weight in weights])
+    return fault or _wrong_rate(updates, lr) or _wrong_losses(updates, losses)
 
 
-def _wrong_gradient(updates: list[_Update]) -> Observed | None:
+def _wrong_gradient(updates: list[_Update], sizes: list[int]) -> Observed | None:
     before = torch.zeros_like(updates[0].gradient)
     for step, update in enumerate(updates, start=1):
         true = update.true_gradient
@@ -141,6 +143,8 @@ def _wrong_gradient(updates: list[_Update]) -> Observed | None:
                 "no gradient": torch.zeros_like(true),
                 "not clipped": true,
                 "never cleared": _clipped(before + true),
+                "by value": true.clamp(-1, 1),
+                "each tensor": torch.cat([_clipped(part) for part in true.split(sizes)]),
             }
             fault = next((k for k in known if same(update.gradient, known[k], 1e-3)), "gradient")
             words = f"a wrong gradient, of norm {update.gradient.norm():.3f}, at step {step}"

@@ -34,8 +34,12 @@ def _flawed_padding(slips: Slips, lengths: list[int], seq_len: int) -> float:
     padding = sum(kept) if "real" in slips else cells - sum(kept)
     if "abs" in slips:
         padding = sum(abs(seq_len - length) for length in lengths)
+    if "remainder" in slips:
+        padding = sum(-length % seq_len for length in lengths)
     if "count" in slips:
         return padding
+    if slips & {"all tokens", "per document"}:
+        return padding / (sum(lengths) if "all tokens" in slips else len(lengths))
     return padding / (sum(kept) if "per token" in slips else seq_len if "row" in slips else cells)
 
 
@@ -57,6 +61,12 @@ padding = Exercise(
         "abs": "You count the tokens that are cut off as padding. A document that is too long "
         "has none: count `max(0, seq_len - length)`.",
         "max": "You take the larger of `length` and `seq_len`. A row holds the smaller.",
+        "all tokens": "You divide by the documents' tokens. Divide by the cells: `seq_len` for "
+        "each document.",
+        "per document": "You divide by the number of documents. Each has `seq_len` cells, so "
+        "divide by that too.",
+        "remainder": "You pad a long document up to the end of a further row. It gets only one, "
+        "and is cut there, with no padding.",
     },
 )
 

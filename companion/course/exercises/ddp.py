@@ -109,6 +109,8 @@ def _flawed_ring(slips: Slips, chunks: list[Tensor], rank: int, swap: Collective
             sent = start if "same chunk" in slips else start + way * turn
             misplaced = slips & {"wrong place", "first place" if add else "second place"}
             place = sent if misplaced else sent + arrives
+            if "place above" in slips:
+                place = sent + 1
             arrived = swap((own if add and "sends its own" in slips else chunks)[sent % N])
             chunks[place % N] = chunks[place % N] + arrived if add else arrived
 
@@ -142,6 +144,8 @@ ring = Exercise(
         "neighbour sent the chunk whose number is one lower, so add it to that.",
         "second place": "In the second lap you store what arrives over the chunk that you sent. "
         "Your neighbour sent the chunk whose number is one lower, so store it there.",
+        "place above": "You put what arrives one place above the chunk that you sent. It comes "
+        "from rank − 1, so its number is one lower.",
         "sends its own": "In the first lap you send your own chunks as they were at the start. "
         "Send on the sum that you have just made.",
         "same chunk": "You send the same chunk at every turn. Send on the one that has just "

@@ -131,6 +131,8 @@ def _flawed_accumulate(slips: Slips, model: nn.Module, batches: Batches) -> floa
     for batch in batches:
         seen += batch.count
         count = sum(b.tokens if "inputs" in slips else b.count for b in batches)
+        if slips & {"cells", "rows"}:
+            count = sum(b.targets.numel() if "cells" in slips else len(b.targets) for b in batches)
         if "so far" in slips:
             count = seen
         if "own count" in slips:
@@ -145,7 +147,10 @@ def _flawed_accumulate(slips: Slips, model: nn.Module, batches: Batches) -> floa
         loss = summed / count
         if "no backward" not in slips:
             (summed if "divided late" in slips else loss).backward()
-        total = loss.item() + (0 if "last loss" in slips else total)
+        reported = summed if "returns the sum" in slips else loss
+        total = reported.item() + (0 if "last loss" in slips else total)
+    if "mean of shares" in slips:
+        total /= len(batches)
     return total / seen if "divided twice" in slips else total
 
 
@@ -202,6 +207,13 @@ accumulate = Exercise(
         "divided twice": "You divide the loss that you return by the count twice. Each share is "
         "divided already, so return their sum.",
         "no backward": "No gradient reaches the weights. Call `backward` on each share.",
+        "returns the sum": "You return the summed loss. Divide what you return by the count too.",
+        "cells": "You count every cell of `targets`, even those that hold `IGNORE`. Use "
+        "`batch.count`.",
+        "rows": "You divide by the number of rows, as from `len(batch.targets)`. Divide by the "
+        "number of targets: add up `batch.count`.",
+        "mean of shares": "You return the mean of the micro-batches' shares of the loss. Each is "
+        "divided by the whole count already, so return their sum.",
     },
     errors={
         r"'float' object has no attribute 'backward'": "`.item()` gives a plain number, which has "

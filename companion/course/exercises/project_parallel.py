@@ -165,6 +165,11 @@ def _fills_its_buckets(answer: Any, case: Case) -> str | None:
     for size in sizes:
         whole, filled = (whole + 1, size) if filled + size > limit else (whole, filled + size)
     if len(sent) > (enough := max(whole, math.ceil(sum(sizes) / limit))):
+        if sent == [len(piece) for piece in torch.empty(sum(sizes)).chunk(limit)]:
+            return (
+                f"You make {len(sent)} calls where {enough} would do, as from `chunk(limit)`. "
+                "`chunk` takes the number of pieces, and `split` takes the size of one."
+            )
         return (
             f"You make {len(sent)} calls where {enough} would do, and each has a fixed delay. Join "
             "neighbouring tensors for as long as they fit within the limit, which they may "

@@ -111,6 +111,8 @@ def _flawed_batch(slips: Slips, stream: Tensor, batch_size: int, seq_len: int) -
     if "scattered" in slips:
         index = torch.randint(places, index.shape)
     inputs, targets = stream[index], stream[index + ("not shifted" not in slips)]
+    if "swapped" in slips:
+        inputs, targets = targets, inputs
     return (inputs.float(), targets.float()) if "not tensors" in slips else (inputs, targets)
 
 
@@ -126,6 +128,8 @@ batch = Exercise(
         "scattered": "A row of inputs is not a run of neighbouring tokens. Draw only its start at "
         "random.",
         "not shifted": "Each target should be the token that follows its input in the stream.",
+        "swapped": "Your targets come one token before your inputs. Have the two changed places? "
+        "Return `(inputs, targets)`, with the targets one token later.",
         "same batch": "Every call gives the same batch. Draw new starts each time, and do not set "
         "the seed inside the function.",
         "same rows": "All the rows of a batch are the same. Draw a start for each.",
@@ -161,7 +165,12 @@ def _flawed_train(
         loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten())
         if "no gradient" not in slips:
             loss.backward()
-        if "not clipped" not in slips:
+        if "by value" in slips:
+            nn.utils.clip_grad_value_(model.parameters(), 1.0)
+        elif "each tensor" in slips:
+            for weight in model.parameters():
+                nn.utils.clip_grad_norm_(weight, 1.0)
+        elif "not clipped" not in slips:
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         if "updates" not in slips:
             optimizer.step()
@@ -186,6 +195,10 @@ train = Exercise(
         "and clear the gradients after it.",
         "not clipped": "The update uses the gradient unclipped. Clip it to a norm of 1, after "
         "`backward` and before `optimizer.step()`.",
+        "by value": "You clip each number of the gradient to 1, which changes its direction. Clip "
+        "its norm, with `clip_grad_norm_`.",
+        "each tensor": "You clip each weight's gradient alone. Give `clip_grad_norm_` all the "
+        "weights at once, so that they are scaled alike.",
         "never cleared": "Each step's gradient still holds the one before, since `backward` adds. "
         "Call `optimizer.zero_grad()` in every step.",
         "gradient": "The update does not use the gradient of the batch's mean cross-entropy, "

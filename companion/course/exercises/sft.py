@@ -186,10 +186,14 @@ def _flawed_pad(
 ) -> list[tuple[list[int], list[int]]]:
     lengths = [len(inputs) for inputs, _ in rows]
     width = lengths[0] if "first row" in slips else max(lengths)
-    if "pair" in slips:
+    if slips & {"pair", "cut to a pair"}:
         width = len(rows[0])
+    if "cut to the shortest" in slips:
+        width = min(lengths)
     padded = []
     for inputs, targets in rows:
+        if slips & {"cut to a pair", "cut to the shortest"}:
+            inputs, targets = inputs[:width], targets[:width]
         more = width - len(inputs)
         filler = IGNORE if "inputs ignored" in slips else 0 if "zeros" in slips else pad_id
         x, y = [filler] * more, [pad_id if "padding trained" in slips else IGNORE] * more
@@ -219,5 +223,9 @@ pad = Exercise(
         "inputs only": "Your inputs are padded, and your targets are not. Work out the gap before "
         "you pad the inputs, and add that many `IGNORE` to the targets.",
         "zeros": "You pad the inputs with 0. That would train just as well, but use `pad_id`.",
+        "cut to a pair": "You cut every row to 2 tokens, as from `len(row)`: a row is a pair, "
+        "`(inputs, targets)`. Take the length of its inputs.",
+        "cut to the shortest": "You cut the rows to the shortest, which loses their answers. Pad "
+        "them to the longest.",
     },
 )

@@ -253,6 +253,10 @@ def _job_order(slips: Slips, micro_batches: int, ahead: int) -> list[tuple[str, 
         if more:
             held.append(i + ahead)
             jobs.append(("forward", i + ahead))
+    if "forward's number" in slips:
+        jobs = [(way, i + ahead * (way == "backward")) for way, i in jobs]
+    if "letters" in slips:
+        jobs = [(way[0].upper(), i) for way, i in jobs]
     return [(way, i + ("from 1" in slips)) for way, i in jobs]
 
 
@@ -279,6 +283,9 @@ job_order = Exercise(
         "no warm-up": "You alternate from the start, so the stage waits for each micro-batch to "
         "come back. Begin with `ahead` forward passes.",
         "from 1": "You count the micro-batches from 1. Count from 0.",
+        "forward's number": "Your backward passes are numbered `ahead` too high, as if they shared "
+        "the forward passes' counter. Each is for the oldest micro-batch held, starting with 0.",
+        "letters": 'You write "F" and "B", as the table does. Write "forward" and "backward".',
     },
 )
 

@@ -157,6 +157,12 @@ def _flawed_split(slips: Slips, batch_size: int, processes: int, most: int) -> t
     if "no limit" in slips:
         rows = share
     passes = math.ceil(share / rows) if "rounds up" in slips else share // rows
+    if slips & {"passes first", "passes first, rounded up"}:
+        passes = math.ceil(share / most)
+        rows = share // passes if "passes first" in slips else math.ceil(share / passes)
+    if "counts up the passes" in slips:
+        passes = share // (most + 1) + 1
+        rows = share // passes
     if "all passes" in slips:
         passes = batch_size // rows
     return (passes, rows) if "swapped" in slips else (rows, passes)
@@ -196,6 +202,12 @@ split = Exercise(
         "counts down the batch": "You lower the rows until they divide the whole batch. They must "
         "divide one process's share, or some rows are left over.",
         "swapped": "You return the passes first. The order is rows, then passes.",
+        "counts up the passes": "You add passes until the rows fit the limit, but `//` rounds "
+        "down, so rows are left over. The passes must also divide a process's share.",
+        "passes first": "You take the fewest passes that fit, even if they do not divide a "
+        "process's share, so rows are left over. Add passes until they divide it.",
+        "passes first, rounded up": "You take the fewest passes that fit and round their rows up, "
+        "so the batch grows. Add passes until they divide a process's share.",
     },
     properties=[_whole_numbers],
 )

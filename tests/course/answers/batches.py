@@ -171,3 +171,9 @@ def starts_at_its_number(stream, seq_len, batch_size, shuffled):
     order = shuffled((len(stream) - 1) // seq_len)
     numbers = range(len(order) // batch_size)
     return [stacked(stream, order[b : b + batch_size], seq_len) for b in numbers]
+
+
+@wrong("padding", "documents' tokens")
+def padding_divides_by_the_tokens(lengths, seq_len):
+    used = np.minimum(lengths, seq_len).sum()
+    return float((len(lengths) * seq_len - used) / max(1, sum(lengths)))

@@ -205,3 +205,12 @@ def ring_sent_slot(chunks, rank, swap):
 @wrong("average", "as having one")
 def average_clamped(gradient, count, all_reduce):
     return all_reduce(gradient) / all_reduce(count.clamp(min=1))
+
+
+@wrong("ring", "one place above")
+def ring_wrong_neighbour(chunks, rank, swap):
+    n, out = len(chunks), list(chunks)
+    for turn in range(2 * n - 2):
+        got, i = swap(out[(rank - turn) % n]), (rank - turn + 1) % n
+        out[i] = out[i] + got if turn < n - 1 else got
+    return out

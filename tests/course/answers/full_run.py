@@ -206,3 +206,18 @@ def unsorted_middle(lines, steps, tokens_per_step):
         * tokens_per_step
         / ((s[len(s) // 2] + s[(len(s) - 1) // 2]) / 2)
     )
+
+
+@wrong("run_chain", "finished last")
+def run_chain_record_holds_last_stage_only(stages, folder, run):
+    record = folder / "done.json"
+    done = json.loads(record.read_text()) if record.exists() else {}
+    if any(done.get(name, command) != command for name, command in stages.items()):
+        raise ValueError("changed")
+    for name, command in stages.items():
+        if name not in done:
+            if run(command):
+                return name
+            done[name] = command
+            record.write_text(json.dumps({name: command}))
+    return None

@@ -383,3 +383,23 @@ def clips_to_the_rate(model, optimizer, batches, lr):
     optimizer.step()
     optimizer.zero_grad()
     return loss
+
+
+@wrong("accumulate", "every cell")
+def accumulate_counts_padding(model, batches):
+    count, sums = sum(b.targets.numel() for b in batches), []
+    for b in batches:
+        loss = summed(model(b.inputs), b.targets)
+        (loss / count).backward()
+        sums.append(loss.item())
+    return sum(sums) / count
+
+
+@wrong("accumulate", "return the summed loss")
+def accumulate_returns_the_sum(model, batches):
+    count, sums = sum(b.count for b in batches), []
+    for b in batches:
+        loss = summed(model(b.inputs), b.targets)
+        (loss / count).backward()
+        sums.append(loss.item())
+    return sum(sums)

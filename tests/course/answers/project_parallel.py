@@ -279,3 +279,11 @@ def train_step_outside(model, optimizer, batches, rank, world_size, all_reduce):
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     return losses
+
+
+@wrong("sum_in_buckets", "number of pieces")
+def sum_in_buckets_chunk_for_split(tensors, limit, all_reduce):
+    flat = torch.cat([t.reshape(-1) for t in tensors])
+    flat = torch.cat([all_reduce(piece) for piece in flat.chunk(limit)])
+    pieces = flat.split([t.numel() for t in tensors])
+    return [p.view(t.shape) for p, t in zip(pieces, tensors, strict=True)]

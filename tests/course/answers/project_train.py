@@ -307,3 +307,28 @@ def swaps_two_sizes(model, text, prompt, s):
     tokenizer, losses = fit(model, text, s)
     new = on_a_tensor(model, tokenizer.encode(prompt), s.seq_len, s.count, s.temperature)
     return losses, prompt + tokenizer.decode(new)
+
+
+@wrong("batch", "changed places")
+def batch_swapped(stream, batch_size, seq_len):
+    every = stream.unfold(0, seq_len + 1, 1)
+    rows = every[torch.randint(len(every), (batch_size,))]
+    return rows[:, 1:], rows[:, :-1]
+
+
+@wrong("train", "each number")
+def train_clips_values(model, next_batch, steps, lr):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
+    warm, losses = max(1, steps // 10), []
+    for step in range(1, steps + 1):
+        optimizer.param_groups[0]["lr"] = lr * min(
+            step / warm, (steps + 1 - step) / (steps + 1 - warm)
+        )
+        x, y = next_batch()
+        loss = F.cross_entropy(model(x).mT, y)
+        model.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_value_(model.parameters(), 1.0)
+        optimizer.step()
+        losses.append(loss.item())
+    return losses

@@ -172,3 +172,9 @@ def measures_too_late(rows, pad_id):
         y = y + [IGNORE] * (w - len(x))
         out.append((x, y))
     return out
+
+
+@wrong("pad", "a row is a pair")
+def pad_length_of_the_pair(rows, pad_id):
+    n = max(len(row) for row in rows)
+    return [((x + [pad_id] * n)[:n], (y + [IGNORE] * n)[:n]) for x, y in rows]

@@ -196,3 +196,14 @@ def both_halves(stages, micro_batches):
 @wrong("column", "give it another name")
 def with_the_letter_as_a_size(x, weight, rank, N):
     return x @ weight[rank * (F // N) : (rank + 1) * (F // N)].T
+
+
+@wrong("job_order", "too high")
+def job_order_backward_numbered_as_forward(micro_batches, ahead):
+    jobs = []
+    for i in range(micro_batches + ahead):
+        if i >= ahead:
+            jobs.append(("backward", i))
+        if i < micro_batches:
+            jobs.append(("forward", i))
+    return jobs

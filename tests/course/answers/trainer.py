@@ -126,3 +126,10 @@ def divides_the_batch(batch_size, processes, most):
     while batch_size % rows:
         rows -= 1
     return rows, batch_size // (rows * processes)
+
+
+@wrong("split", "rows are left over")
+def split_need_not_divide(batch_size, processes, most):
+    share = batch_size // processes
+    passes = next(p for p in range(1, share + 1) if share // p <= most)
+    return share // passes, passes
