@@ -85,6 +85,7 @@ def _calls() -> Iterator[Case]:
         ("a call that lacks an argument", {"word": "ho", "pause": 0.5}),
         ("a call with an argument too many", good | {"loud": 1}),
         ("a call with a string for an integer", good | {"times": "3"}),
+        ("a call with a number for a string", good | {"word": 3}),
         ("a call with `true` for an integer", good | {"times": True}),
         ("a call with a wrong type for an optional argument", good | {"pause": "long"}),
     ]:
@@ -128,6 +129,8 @@ def _flawed_problem(
         is_checked = "no types" not in slips and (name in required or "optional" not in slips)
         if found != wanted and is_checked:
             return f"{name} should be of type {wanted}"
+        if "first only" in slips:
+            break
     return None
 
 
@@ -157,6 +160,8 @@ find_problem = Exercise(
         "only required": "You refuse an optional argument as unknown. The known names are those "
         "in `properties`, and not only those in `required`.",
         "no types": 'You never check the types, so "3" passes for 3.',
+        "first only": "You check only the first argument that is given. Is your `return None` "
+        "inside the loop?",
         "true number": "You accept `true` as a `number`. A `bool` is neither kind of number.",
         "fraction": "You accept 2.5 as an `integer`. An integer may stand for a `number`, but not "
         "the other way round.",
@@ -209,17 +214,22 @@ def _flawed_agent(
     max_turns: int,
 ) -> Messages:
     messages = list(messages)
-    for turn in range(1000 if "unbounded" in slips else max_turns + ("one more" in slips)):
+    turns = max_turns + ("one more" in slips) - ("one fewer" in slips)
+    for turn in range(1000 if "unbounded" in slips else turns):
         text = reply(messages[-1:] if "last only" in slips else messages)
         is_call = "@" in text if "anywhere" in slips else text.startswith("@")
         if ("call dropped" if is_call else "answer dropped") not in slips:
             messages.append({"role": "assistant", "content": text})
+        if not is_call and "goes on" in slips:
+            continue
         if not is_call:
             break
         if "last unrun" in slips and turn == max_turns - 1:
             break
         result = run(text[1:] if "stripped" in slips else text)
         messages.append({"role": "user" if "as user" in slips else "tool", "content": result})
+        if "one call" in slips:
+            break
         if "gives up" in slips and result.startswith("Error"):
             break
         if "obeys" in slips and result.startswith("@"):
@@ -242,6 +252,11 @@ loop = Exercise(
         "the user's voice. Its role is `tool`.",
         "gives up": "You stop at an error. Let the model read it, and try again.",
         "one more": "You ask for `max_turns + 1` replies, which is one too many.",
+        "one fewer": "You ask for `max_turns - 1` replies at most, which is one too few.",
+        "goes on": "You ask again after the model has answered. A reply that is not a call ends "
+        "the loop.",
+        "one call": "You stop after the first call. Ask again, so that the model can read the "
+        "result.",
         "last only": "You show the model only the newest message. It remembers nothing between "
         "replies, so pass the whole conversation.",
         "anywhere": "You take any text with an @ in it for a call. A call starts with one.",

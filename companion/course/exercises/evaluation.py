@@ -98,10 +98,18 @@ def _flawed_wilson(slips: Slips, right: int, n: int) -> tuple[float, float]:
         square = c * share * (1 - share) + (
             0 if "no extra" in slips else c * c / (2 if "half" in slips else 4)
         )
+        square += (c - c * c) / 4 if "c not squared" in slips else 0
+        square += (1 - c) * share * (1 - share) if "no c" in slips else 0
         reach = square if "no root" in slips else math.sqrt(square)
         reach /= 1 if "not divided" in slips else 1 + c
     if "brackets" in slips:
         middle, reach = middle * (1 + c) + c, reach * (1 + c)
+    if "never divided" in slips:
+        middle, reach = middle * (1 + c), reach * (1 + c)
+    if "whole c" in slips:
+        middle += c / 2 / (1 + c)
+    if "z again" in slips:
+        reach *= z
     if "root alone" in slips:
         middle *= 1 + c
     if "middle and reach" in slips:
@@ -135,6 +143,11 @@ wilson = Exercise(
         "root alone": "You divide only the square root by 1 + c. Put the whole top line in "
         "brackets.",
         "half": "You have c² / 2 under the root. It should be c² / 4.",
+        "c not squared": "You have c / 4 under the root. It should be c² / 4.",
+        "no c": "Under the root, score × (1 - score) lacks its factor c.",
+        "never divided": "You leave out the bottom line. Divide both ends by 1 + c.",
+        "whole c": "You add c to the score. Add c / 2.",
+        "z again": "You multiply the root by z. It is inside c already.",
         "z not squared": "Your c is z / n. It should be z squared, over n.",
         "no extra": "You leave out c² / 4 under the root, which gives a perfect score its width.",
         "no root": "You leave out the square root.",
@@ -294,8 +307,12 @@ def _flawed_f1(slips: Slips, answer: list[str], reference: list[str]) -> float:
     if not shared and "no guard" not in slips:
         return 0.0
     precision, recall = shared / len(answer), shared / len(reference)
+    if "distinct lengths" in slips:
+        precision, recall = shared / len(set(answer)), shared / len(set(reference))
     if "precision" in slips or "recall" in slips:
         return precision if "precision" in slips else recall
+    if "brackets" in slips:
+        return 2 * precision * recall / precision + recall
     if "average" in slips:
         return (precision + recall) / 2
     return (1 if "half" in slips else 2) * precision * recall / (precision + recall)
@@ -318,6 +335,10 @@ f1 = Exercise(
         "by position": "You compare the words position by position. F1 ignores their order.",
         "precision": "You return the precision alone, so one safe word would get full marks.",
         "recall": "You return the recall alone, so reciting the dictionary would get full marks.",
+        "brackets": "You divide by P alone, and then add R. Put the divisor in brackets: `(P + "
+        "R)`.",
+        "distinct lengths": "You divide by the number of different words. Divide by each list's "
+        "length, with its repeats.",
         "average": "You take the ordinary mean, which gives half marks for reciting the "
         "dictionary. Take the harmonic mean, 2PR / (P + R).",
         "half": "You leave out the 2 in 2PR / (P + R), so a perfect answer gets one half.",

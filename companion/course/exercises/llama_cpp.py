@@ -27,11 +27,14 @@ def _blocks() -> Iterator[Case]:
 
 def _flawed_quantize(slips: Slips, blocks: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     top = 2 ** (bits - ("no sign bit" not in slips)) - ("one too many" not in slips)
+    top = 2**bits - 2 if "brackets" in slips else top
+    top = 7 if "fixed top" in slips else top
+    top = 2 ^ (bits - 2) if "xor" in slips else top
     sizes = blocks if "no abs" in slips else blocks.abs()
     largest = sizes.amax(dim=1, keepdim=True)
     if "one scale" in slips:
         largest = sizes.amax().expand_as(largest)
-    scales = largest / top
+    scales = largest / 2 ** (bits - 1) - 1 if "divisor brackets" in slips else largest / top
     codes = blocks / torch.where(scales == 0, 1.0, scales)
     if "not rounded" not in slips:
         codes = codes.trunc() if "cut off" in slips else codes.round()
@@ -65,6 +68,12 @@ quantize = Exercise(
         "reach 7, and not 8.",
         "no sign bit": "Your codes would need one bit more than you have, since the sign takes "
         "one. The top code is `2 ** (bits - 1) - 1`.",
+        "brackets": "Your top code is `2 ** bits - 2`. The exponent needs brackets: `2 ** (bits - "
+        "1) - 1`.",
+        "divisor brackets": "You subtract 1 from the scale. Put the whole divisor in brackets: `(2 "
+        "** (bits - 1) - 1)`.",
+        "fixed top": "Your top code is always 7, which suits only 4 bits. Work it out from `bits`.",
+        "xor": "In Python, `^` is not a power. Write `2 ** (bits - 1)`.",
         "one scale": "All your blocks share one scale, so a large weight anywhere makes every "
         "block coarse. Take the maximum along each row.",
         "cut off": "You cut the fraction off, as `.int()` does, so every weight shrinks towards "
@@ -149,6 +158,10 @@ def _packed() -> Iterator[Case]:
 def _flawed_unpack(slips: Slips, scale: float, packed: bytes) -> list[float]:
     low = [byte & (7 if "three bits" in slips else 15) for byte in packed]
     high = [byte & 240 if "not shifted" in slips else byte >> 4 for byte in packed]
+    if "mask first" in slips:
+        low = [(byte & 7) + 8 for byte in packed]
+    if "both low" in slips:
+        high = low
     if "high first" in slips:
         low, high = high, low
     codes = low + high
@@ -181,7 +194,14 @@ unpack = Exercise(
         "so subtract 8 from every one.",
         "not shifted": "You mask the high half but leave it in place, so it is 16 times too "
         "large. Use `byte >> 4`.",
+        "mask first": "Python subtracts before it applies `&`, so `byte & 15 - 8` is `byte & 7`. "
+        "Write `(byte & 15) - 8`.",
+        "both low": "You read the low halves twice. The last 16 weights are in `byte >> 4`.",
         "three bits": "Your mask keeps three bits of the low half. Four bits are `byte & 15`.",
         "no scale": "You return the codes. Multiply them by the scale.",
+    },
+    errors={
+        r"negative shift count": "Python subtracts before it shifts. Write `(byte >> 4) - 8`, and "
+        "`(byte & 15) - 8`.",
     },
 )

@@ -61,9 +61,15 @@ def _flawed_norm(slips: Slips, norm: ours.RMSNorm, x: Tensor) -> Tensor:
     x = x - x.mean(-1, keepdim=True) if "centred" in slips else x
     axes = (0, 1, 2) if "everything" in slips else (1,) if "token axis" in slips else (2,)
     square = x.square().mean(axes, keepdim=True) * (x.shape[-1] if "sum" in slips else 1)
+    square = x.mean(axes, keepdim=True).square() if "mean squared" in slips else square
+    square = x.var(axes, keepdim=True) if "variance" in slips else square
     size = square.sqrt() + eps if "eps outside" in slips else (square + eps).sqrt()
     size = square + eps if "no root" in slips else size
+    size = square.sqrt() if "eps last" in slips else size
     unit = x * size if "multiplied" in slips else x / size
+    unit = unit + eps if "eps last" in slips else unit
+    if "gain added" in slips:
+        return norm.weight + unit
     return unit if "no gain" in slips else norm.weight * unit
 
 
@@ -88,6 +94,12 @@ norm = Exercise(
         "`dim=-1, keepdim=True`.",
         "token axis": "Your mean runs over the tokens. It should run over the last axis.",
         "multiplied": "You multiply by the root mean square. Divide by it: `rsqrt` is 1 / sqrt.",
+        "mean squared": "You square the mean. Square each number first, and then take the mean.",
+        "variance": "You use `var` or `std`, which measure from the mean. Take the mean of the "
+        "squares.",
+        "eps last": "You add `eps` after dividing. It belongs under the root, with the mean "
+        "square.",
+        "gain added": "You add `weight`. It holds gains, so multiply by it.",
         "fixed eps": "You use a tiny `eps` of your own, or none. Use the one given to `__init__`.",
     },
     at_start=_starts_at_one,
@@ -113,14 +125,19 @@ def _rope_cases() -> Iterator[Case]:
 def _flawed_rope(slips: Slips, x: Tensor, theta: float) -> Tensor:
     T, d = x.shape[2:]
     exponents = torch.arange(d // 2) * (1 if "half exponent" in slips else 2) / d
+    exponents = 2 * exponents if "double exponent" in slips else exponents
+    exponents = exponents.floor() if "floored" in slips else exponents
     theta = 10_000.0 if "fixed theta" in slips else theta
     speeds = theta ** (exponents if "growing" in slips else -exponents)
+    speeds = d / theta ** (exponents * d) if "brackets" in slips else speeds
     angles = (torch.arange(T) + ("from one" in slips))[:, None] * speeds
     cos, sin = angles.cos(), -angles.sin() if "backwards" in slips else angles.sin()
     cos, sin = (sin, cos) if "sin and cos" in slips else (cos, sin)
     a, b = (x[..., 0::2], x[..., 1::2]) if "neighbours" in slips else x.chunk(2, dim=-1)
     first = a * cos + b * sin if "no minus" in slips else a * cos - b * sin
     second = b * cos + (first if "overwritten" in slips else a) * sin
+    second = b * cos - a * sin if "two minuses" in slips else second
+    second = a * cos + b * sin if "second mixed" in slips else second
     if slips & {"neighbours", "interleaved"}:
         return torch.stack([first, second], dim=-1).flatten(-2)
     return torch.cat([first, second], dim=-1)
@@ -133,6 +150,14 @@ ROPE_MISTAKES = {
     "backwards": "Your RoPE rotates the wrong way. The pair (a, b) becomes "
     "(a cos − b sin, b cos + a sin).",
     "half exponent": "Your RoPE's exponent is i / d. It should be 2i / d.",
+    "double exponent": "Your RoPE's exponent is 4i / d. It should be 2i / d, and "
+    "`arange(0, d, 2)` is 2i already.",
+    "floored": "Your RoPE rotates every pair at the same speed. In the exponent 2i / d, divide "
+    "with `/`, and not `//`.",
+    "brackets": "Your RoPE divides the power by d. The whole of 2i / d is the exponent, so put it "
+    "in brackets.",
+    "two minuses": "Your RoPE subtracts in both halves. The second is b cos + a sin.",
+    "second mixed": "Your RoPE's second half is a cos + b sin. It should be b cos + a sin.",
     "growing": "Your RoPE multiplies the position by theta^(2i/d). Divide by it.",
     "no minus": "Your RoPE has no minus sign, so it is not a rotation. The first half is "
     "a cos − b sin.",
@@ -194,6 +219,7 @@ def _flawed_attention(slips: Slips, layer: Attention, x: Tensor) -> Tensor:
 
     turn = partial(_flawed_rope, slips, theta=config.rope_theta)
     q, k, v = split(layer.q_proj(x)), split(layer.k_proj(x)), split(layer.v_proj(x))
+    v = k if "values from keys" in slips else v
     q = q if slips & {"no rope", "keys only"} else turn(q)
     k = k if slips & {"no rope", "queries only"} else turn(k)
     v = turn(v) if "values" in slips else v
@@ -204,7 +230,10 @@ def _flawed_attention(slips: Slips, layer: Attention, x: Tensor) -> Tensor:
     future = future.T if "upside down" in slips else future
     if "no mask" not in slips:
         scores = scores.masked_fill(future, 0 if "zero fill" in slips else -math.inf)
-    heads = scores.softmax(-2 if "query axis" in slips else -1) @ repeat(v)
+    weights = scores.softmax(-2 if "query axis" in slips else -1)
+    if "masked late" in slips:
+        weights = (q @ repeat(k).mT / scale).softmax(-1).masked_fill(future, 0)
+    heads = weights @ repeat(v)
     joined = (heads if "joined" in slips else heads.transpose(1, 2)).reshape(B, T, -1)
     return joined if "no o_proj" in slips else layer.o_proj(joined)
 
@@ -233,6 +262,10 @@ attention = Exercise(
         "axis.",
         "zero fill": "You set the future's scores to 0, which still gets weight. Use −inf.",
         "hides self": "Your mask hides each token from itself, so the first has nothing to see.",
+        "masked late": "You mask after the softmax, so the weights no longer add up to 1. Set the "
+        "future's scores to −inf before it.",
+        "values from keys": "Your values come from `k_proj`. They have a matrix of their own, "
+        "`v_proj`.",
         "upside down": "Your mask hides the past and shows the future.",
     }
     | {slip: ROPE_MISTAKES[slip] for slip in ("neighbours", "fixed theta", "backwards")},
@@ -254,6 +287,7 @@ def _mlp_cases() -> Iterator[Case]:
 def _flawed_mlp(slips: Slips, mlp: ours.SwiGLU, x: Tensor) -> Tensor:
     gate, up = mlp.gate_proj(x), mlp.up_proj(x)
     gate, up = (up, gate) if "swapped" in slips else (gate, up)
+    up = gate if "gate twice" in slips else F.silu(up) if "both" in slips else up
     others = {"sigmoid": gate.sigmoid(), "relu": gate.relu(), "gelu": F.gelu(gate), "bare": gate}
     opened = next((others[slip] for slip in others if slip in slips), F.silu(gate))
     hidden = opened + up if "added" in slips else opened * up
@@ -272,6 +306,8 @@ mlp = Exercise(
         "sigmoid": "Your activation is the sigmoid. SiLU is z times the sigmoid of z.",
         "relu": "Your activation is ReLU. A Llama uses SiLU.",
         "gelu": "Your activation is GELU. A Llama uses SiLU.",
+        "gate twice": "Both of your branches come from `gate_proj`. The second needs `up_proj`.",
+        "both": "You apply SiLU to both branches. Leave the result of `up_proj` as it is.",
         "bare": "You have no activation. Apply SiLU to the gate.",
         "added": "You add the two branches. Multiply them.",
         "residual": "You add `x` to the result. The block does that, so it would be added twice.",

@@ -186,6 +186,10 @@ draw = Exercise(
 # The model with a cache
 
 SIZES = Axes(V=13, D=24, H=6, G=2, d=4, F=10)
+ONE_CACHE = (
+    "All your layers share one cache. Each needs its own keys and values, and `[[]] * n` is one "
+    "list, n times over."
+)
 
 
 @cache
@@ -218,12 +222,16 @@ class CachedModel:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.cache: dict[int, tuple[Tensor, Tensor]] = {}
-        self.calls = self.fed = 0
+        self.calls = self.fed = self.last_fed = 0
 
     def _rope(self, x: Tensor, positions: Tensor) -> Tensor:
         if "counts calls" in self.slips:
             positions = self.calls + torch.arange(len(positions))
-        if "one cache" in self.slips:
+        if "last count" in self.slips:
+            positions = self.last_fed + torch.arange(len(positions))
+        if "counted early" in self.slips:
+            positions = self.fed + len(positions) + torch.arange(len(positions))
+        if self.slips & {"one cache", "one cache by token"}:
             positions = self.fed + torch.arange(len(positions))
         theta = 10_000.0 if "default theta" in self.slips else self.model.config.rope_theta
         angles = rope_angles(positions, x.shape[-1], theta)
@@ -232,6 +240,8 @@ class CachedModel:
     @torch.no_grad()
     def feed(self, ids: list[int]) -> Float[Tensor, " V"]:
         model, slips = self.model, self.slips
+        if "one cache by token" in slips and len(ids) > 1:
+            return [self.feed([token]) for token in ids][-1]
         x = model.embed_tokens(torch.tensor([ids]))
         for number, block in enumerate(model.layers):
             layer = block.self_attn
@@ -240,7 +250,7 @@ class CachedModel:
                 proj(normed).view(1, len(ids), -1, model.config.head_dim).transpose(1, 2)
                 for proj in (layer.q_proj, layer.k_proj, layer.v_proj)
             )
-            slot = 0 if "one cache" in slips else number
+            slot = 0 if slips & {"one cache", "one cache by token"} else number
             old_k, old_v = self.cache.get(slot, (k[:, :, :0], v[:, :, :0]))
             heads, keys, values = flawed_cached(slips, q, k, v, old_k, old_v, self._rope)
             if "forgets" not in slips:
@@ -251,6 +261,7 @@ class CachedModel:
             x = x + block.mlp(x if "no second norm" in slips else block.post_attention_layernorm(x))
         self.calls += 1
         self.fed += len(ids)
+        self.last_fed = len(ids)
         logits = model.lm_head(x if "no final norm" in slips else model.norm(x))[0]
         return logits if "all positions" in slips else logits[0 if "first row" in slips else -1]
 
@@ -296,6 +307,10 @@ cached_model = Exercise(
         "forgets": "Each `feed` sees only its own tokens. Store every layer's keys and values on "
         "`self`, and join the new ones to them.",
         "counts calls": "Your position goes up by 1 for each `feed`. Add the number of tokens.",
+        "last count": "Your positions start at the length of the last `feed` alone. Keep a running "
+        "total, with `+=`.",
+        "counted early": "You count the new tokens before you work out their positions. Those "
+        "start at the number fed before this call.",
         "stored unturned": "You store the new keys before RoPE, and never rotate them later. Store "
         "them rotated.",
         "only new stored": "You store only the newest keys and values. Store the old and the new, "
@@ -304,8 +319,8 @@ cached_model = Exercise(
         "head.",
         "no first norm": "Attention reads `x` itself. Apply `input_layernorm` first.",
         "no second norm": "The MLP reads `x` itself. Apply `post_attention_layernorm` first.",
-        "one cache": "All your layers share one cache. Each needs its own keys and values, and "
-        "`[[]] * n` is one list, n times over.",
+        "one cache": ONE_CACHE,
+        "one cache by token": ONE_CACHE,
         "default theta": "You use a theta of 10,000. Use `model.config.rope_theta`.",
         "all positions": "You return logits for every new token. Return the last row alone.",
         "first row": "You return the first new token's logits. Return the last one's.",
@@ -316,6 +331,7 @@ cached_model = Exercise(
         for slip in (
             *("corner mask", "no mask", "turned again", "tiled", "unscaled", "new first"),
             *("keys unturned", "queries unturned", "values turned", "same position"),
+            *("new values first", "queries from zero", "keys from zero"),
         )
     },
     errors={r"has no attribute 'feed'": "Your class needs a method called `feed`."},

@@ -86,9 +86,13 @@ def _flawed_weight(
     ratio = total + 1 / holders + 0.5 if "ratio brackets" in slips else ratio
     ratio = 1 / ratio if "upside down" in slips else ratio
     rarity = ratio if "no log" in slips else math.log(ratio, 10 if "base 10" in slips else math.e)
+    rarity = math.log(total + 1) / (holders + 0.5) if "log early" in slips else rarity
+    rarity = math.log2(ratio) if "base 2" in slips else rarity
     stretch = 1 if "no length" in slips else 1 - b + b * length
+    stretch = 1 - b + length if "no b" in slips else stretch
     half_way = k * (1 - b) + b * length if "brackets" in slips else k * stretch
     share = count / (half_way if "no ceiling" in slips else count + half_way)
+    share = 1 + half_way if "divisor brackets" in slips else share
     return (1 if "no rarity" in slips else rarity) * share * (k + 1 if "k + 1" in slips else 1)
 
 
@@ -110,6 +114,11 @@ weight = Exercise(
         "no 1": "Your rarity has `total` above the line. It should be `total + 1`.",
         "no half": "Your rarity has `holders` below the line. It should be `holders + 0.5`.",
         "ratio brackets": "Your rarity lacks its brackets: `(total + 1) / (holders + 0.5)`.",
+        "log early": "Your logarithm covers only `total + 1`. It should cover the whole ratio.",
+        "divisor brackets": "You divide the count by itself, and then add the rest. Put the whole "
+        "divisor in brackets.",
+        "no b": "You add `length` as it is. It should be `b * length`.",
+        "base 2": "You take the logarithm to base 2. Use the natural one, `math.log`.",
         "base 10": "You take the logarithm to base 10. Use the natural one, `math.log`.",
         "k + 1": "You multiply by k + 1, as some accounts of BM25 do. That changes no ranking, "
         "but leave it out here, so that the share levels off at 1.",
@@ -138,6 +147,9 @@ def _flawed_index(
     size = (lambda words: len(set(words))) if "distinct" in slips else len
     average = 1 if "raw length" in slips else sum(map(size, kept)) / len(kept)
     average = int(average) if "floored" in slips else average
+    average = average * len(kept) if "not averaged" in slips else average
+    if "average without empty" in slips:
+        average = sum(map(size, kept)) / sum(map(bool, kept))
     size = (lambda words: len(set(words))) if "own distinct" in slips else size
     total = sum(map(len, kept)) if "total words" in slips else len(kept)
     index: dict[str, dict[int, float]] = {}
@@ -145,7 +157,9 @@ def _flawed_index(
         for word, count in Counter(words).items():
             seen = passages[: i + 1] if "so far" in slips else passages
             holders = sum(p.count(word) if "mentions" in slips else word in p for p in seen)
-            amount = weigh(1 if "once" in slips else count, size(words) / average, holders, total)
+            length = average / size(words) if "upside down" in slips else size(words) / average
+            counts = (total, holders) if "order" in slips else (holders, total)
+            amount = weigh(1 if "once" in slips else count, length, *counts)
             if "overwritten" in slips or word not in index:
                 index[word] = {}
             amount *= count if "added up" in slips else 1
@@ -169,6 +183,12 @@ build_index = Exercise(
         "distinct": "You measure a passage by its different words. Count the repeats too.",
         "own distinct": "Your `length` counts a passage's different words, as `len` of a "
         "`Counter` does. Count the repeats too.",
+        "not averaged": "You divide a passage's length by the words in all the passages. Divide it "
+        "by their average.",
+        "average without empty": "You leave an empty passage out of the average. It counts, with a "
+        "length of 0.",
+        "upside down": "Your `length` is upside down. Divide the passage's words by the average.",
+        "order": "You pass `total` before `holders`. It is `weigh(count, length, holders, total)`.",
         "floored": "You round the average length down. Divide with `/`, and not `//`.",
         "total words": "Your `total` counts words. It is the number of passages.",
         "once": "You give every word a count of 1. Count how often it comes in the passage.",

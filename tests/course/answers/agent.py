@@ -164,3 +164,16 @@ def knows_only_the_required(arguments, parameters):
         if n in known and type(v) not in ok[known[n]["type"]]
     ]
     return "; ".join(faults) or None
+
+
+@wrong("find_problem", "only the first argument")
+def returns_inside_the_loop(arguments, parameters):
+    if set(parameters["required"]) - set(arguments):
+        return "an argument is missing"
+    for name, value in arguments.items():
+        if name not in parameters["properties"]:
+            return "unknown argument"
+        if type(value) not in CLASSES[parameters["properties"][name]["type"]]:
+            return "wrong type"
+        return None
+    return None

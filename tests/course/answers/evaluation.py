@@ -206,3 +206,19 @@ def divides_by_the_exams(first, second, drawn):
 def recounts_each_repeat(answer, reference):
     shared = sum(min(answer.count(w), reference.count(w)) for w in answer)
     return 2 * shared / (len(answer) + len(reference))
+
+
+@wrong("wilson", "c / 4 under the root")
+def c_not_squared(right, n):
+    p, c = right / n, 1.96**2 / n
+    root = math.sqrt(c * p * (1 - p) + c / 4)
+    return (p + c / 2 - root) / (1 + c), (p + c / 2 + root) / (1 + c)
+
+
+@wrong("f1", "divisor in brackets")
+def divides_by_precision_alone(answer, reference):
+    shared = sum((Counter(answer) & Counter(reference)).values())
+    if not shared:
+        return 0
+    P, R = shared / len(answer), shared / len(reference)
+    return 2 * P * R / P + R

@@ -117,3 +117,14 @@ def by_rows(weights, bits, block, quantize):
 def subtracts_after_scaling(scale, packed):
     high, low = zip(*(divmod(b, 16) for b in packed), strict=True)
     return [scale * c - 8 for c in low + high]
+
+
+@wrong("quantize", "exponent needs brackets")
+def exponent_without_brackets(blocks, bits):
+    scales = blocks.abs().amax(1, keepdim=True) / (2**bits - 1 - 1)
+    return (blocks / scales.clamp(min=1e-12)).round(), scales
+
+
+@wrong("unpack", "subtracts before it applies")
+def mask_without_brackets(scale, packed):
+    return [scale * (b & 15 - 8) for b in packed] + [scale * ((b >> 4) - 8) for b in packed]

@@ -259,3 +259,17 @@ def interleaves_the_halves(x, theta):
     phi = torch.outer(torch.arange(T).float(), theta ** (-2 * torch.arange(d // 2) / d))
     z = torch.complex(x[..., : d // 2], x[..., d // 2 :]) * torch.polar(torch.ones_like(phi), phi)
     return torch.stack([z.real, z.imag], -1).flatten(-2)
+
+
+@wrong("norm", "square the mean")
+class SquareOfMean(Norm):
+    def forward(self, x):
+        return self.weight * x / (x.mean(-1, keepdim=True) ** 2 + self.eps).sqrt()
+
+
+@wrong("rope", "4i / d")
+def doubles_twice(x, theta):
+    T, d = x.shape[-2:]
+    phi = torch.arange(T)[:, None] / theta ** (2 * torch.arange(0, d, 2) / d)
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * phi.cos() - b * phi.sin(), b * phi.cos() + a * phi.sin()], -1)

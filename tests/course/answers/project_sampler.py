@@ -217,3 +217,17 @@ def stays_in_rank_order(logits, temperature, top_k, top_p):
     n = len(p) if top_p >= 1 else int((p.cumsum(0) < top_p).sum()) + 1
     out[: len(p[:n])] = p[:n] / p[:n].sum()
     return out
+
+
+@wrong("cached_model", "share one cache")
+class OneListForAll(WithACounter):
+    def __init__(self, model):
+        self.model, self.seen = model, [[]] * len(model.layers)
+
+
+@wrong("cached_model", "running total")
+class KeepsTheLastLength(WithACounter):
+    def feed(self, ids):
+        logits = super().feed(ids)
+        self.count = len(ids) - 1
+        return logits

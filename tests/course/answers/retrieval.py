@@ -189,3 +189,20 @@ def floors_the_average(passages, weigh):
 def indexes_with_integers(hidden, mask):
     means = torch.stack([h[m].mean(0) for h, m in zip(hidden, mask, strict=True)])
     return means / means.norm(dim=-1, keepdim=True)
+
+
+@wrong("weight", "covers only")
+def closes_the_log_early(count, length, holders, total, k, b):
+    return count / (count + k * (1 - b + b * length)) * math.log(total + 1) / (holders + 0.5)
+
+
+@wrong("build_index", "words in all the passages")
+def divides_by_all_the_words(passages, weigh):
+    words, index = sum(map(len, passages)), defaultdict(dict)
+    for i, passage in enumerate(passages):
+        for word in passage:
+            holders = sum(word in other for other in passages)
+            index[word][i] = weigh(
+                passage.count(word), len(passage) / words, holders, len(passages)
+            )
+    return index
