@@ -49,6 +49,8 @@ def test_quickstart_runs_from_an_install(tmp_path, form):
     assert files_in(tmp_path / "mine") == files_in(installed / "course" / "bundled")
     assert (tmp_path / "mine/notebooks/0-start/train-a-llama.ipynb").is_file()
     assert not (installed.parent / "tools").exists()
+    progress = subprocess.check_output([copy[0], "progress"], cwd=tmp_path, encoding="utf-8")
+    assert "Next: train_a_llama." in progress
     if form == "wheel":  # git has only what is committed
         assert files_in(ROOT / "companion") <= files_in(installed)
 

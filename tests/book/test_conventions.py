@@ -1,6 +1,7 @@
 import pytest
 
 from companion.course.book import lesson
+from companion.course.mine.progress import lessons_in_order
 from tests.book.sample import COURSE, code, course, notebook, prose, replace, solution
 from tools import conventions
 
@@ -63,3 +64,8 @@ def test_invalid_nbformat_is_named(root):
     project = course(root, first=notebook(code("1")))
     replace(project, NAME, '"execution_count": null,', "")
     assert "not valid nbformat" in conventions.problems(project, NAME)[0]
+
+
+def test_progress_knows_the_lessons_in_the_books_order():
+    known = [f"notebooks/{each['file'].removesuffix('.ipynb')}" for each in lessons_in_order()]
+    assert known == COURSE.lessons(), "Make companion/course/mine/order.yaml follow _toc.yml."

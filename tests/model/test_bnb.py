@@ -21,7 +21,7 @@ import bitsandbytes
 bitsandbytes.mps_ops._get_kernel()
 assert sys.modules["kernels"] is kernels
 """
-QLORA = "from companion.model.nf4 import NF4Linear; NF4Linear(torch.nn.Linear(64, 64))"
+QLORA = "from companion.model.bnb import NF4Linear; NF4Linear(torch.nn.Linear(64, 64))"
 PEFT = """
 from transformers import GPT2Config, GPT2LMHeadModel
 from companion.recipe import load_recipe

@@ -17,6 +17,7 @@ from companion.files import read_json, refuse_newer, write_json
 
 FOLDER_VARIABLE = "COMPANION_WORK"
 RECORD = ".progress.json"
+ORDER = Path(__file__).with_name("order.yaml")
 CHECKED = re.compile(r"""\bcheck\(\s*["'](\w+\.\w+)["']""")
 
 
@@ -55,17 +56,16 @@ def changing_record(folder: Path) -> Iterator[dict[str, Any]]:
 
 def lessons_in_order() -> list[dict[str, Any]]:
     """Each lesson's part, title, file and exercises."""
-    root, found = originals(), []
-    for part in yaml.safe_load((root / "_toc.yml").read_bytes())["parts"]:
-        for name in (chapter["file"] for chapter in part["chapters"]):
-            if name.startswith("notebooks/"):
-                cells = json.loads((root / f"{name}.ipynb").read_bytes())["cells"]
-                texts = ["".join(cell["source"]) for cell in cells]
-                lesson = {
-                    "part": part["caption"],
-                    "title": texts[1].partition("\n")[0].removeprefix("# "),
-                    "file": f"{name.removeprefix('notebooks/')}.ipynb",
-                    "exercises": list(dict.fromkeys(CHECKED.findall("\n".join(texts)))),
-                }
-                found.append(lesson)
+    found = []
+    for part, names in yaml.safe_load(ORDER.read_bytes()).items():
+        for name in names:
+            cells = json.loads((originals() / "notebooks" / f"{name}.ipynb").read_bytes())["cells"]
+            texts = ["".join(cell["source"]) for cell in cells]
+            lesson = {
+                "part": part,
+                "title": texts[1].partition("\n")[0].removeprefix("# "),
+                "file": f"{name}.ipynb",
+                "exercises": list(dict.fromkeys(CHECKED.findall("\n".join(texts)))),
+            }
+            found.append(lesson)
     return found
