@@ -175,6 +175,8 @@ class Trunk(nn.Module):
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
         self.norm = RMSNorm(config.dim, config.norm_eps)
         # Forget each block's activations, and compute them again in the backward pass.
+        # This switch is for a loop of your own. The trainer does the same to any model's blocks,
+        # from outside, in train/tuned.py.
         self.activation_checkpointing = False
 
     def forward(
