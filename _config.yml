@@ -25,7 +25,7 @@ html:
 
 sphinx:
   extra_extensions: [sphinx-mathjax-offline]
-  local_extensions: {tools.extension: .}
+  local_extensions: {tools.extension: ., tools.live: .}
   recursive_update: true
   config:
     project: Build a Llama

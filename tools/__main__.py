@@ -1,4 +1,4 @@
-"""The commands of `run.py`, once installed, and three more for the course's authors."""
+"""The commands of `run.py`, once installed, and four more for the course's authors."""
 
 import signal
 import sys
@@ -18,6 +18,9 @@ def main(argv: list[str] | None = None) -> int:
     )
     add("screenshot", "photograph built pages: light, dark and on a phone").add_argument(
         "pages", nargs="*", help="such as `welcome`; all of them by default"
+    )
+    add("diagrams", "check and photograph lessons' diagrams, and run nothing else").add_argument(
+        "notebooks", type=Path, nargs="+"
     )
     add("repository", "write the public address into _config.yml and every lesson").add_argument(
         "url"
@@ -53,8 +56,10 @@ def dispatch(project: Project, arguments: Namespace) -> int:
         return reading.build_all(project) if arguments.build else reading.serve(project)
 
     require("playwright", "test", "Looking at a page")
-    from tools import preview
+    from tools import diagrams, preview
 
+    if arguments.command == "diagrams":
+        return diagrams.photograph(arguments.notebooks, project.build / "diagrams")
     if arguments.command == "preview":
         return preview.preview(project, arguments.notebook)
     return preview.screenshot(project, arguments.pages)

@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from companion.course.checking import check, check_solution
     from companion.course.chips import token_chips
     from companion.course.colors import AXIS_COLORS, COLORS
+    from companion.course.diagrams import Diagram, whole_model
     from companion.course.figures import figure, heatmap, show
     from companion.course.markup import Html
     from companion.course.mine.showing import as_script, my_llama, progress
+    from companion.course.page import live
     from companion.course.real import real_model
     from companion.course.sliders import slider
     from companion.course.swapping import swap
@@ -23,12 +25,14 @@ if TYPE_CHECKING:
 __all__ = [
     "AXIS_COLORS",
     "COLORS",
+    "Diagram",
     "Html",
     "as_script",
     "check",
     "check_solution",
     "figure",
     "heatmap",
+    "live",
     "my_llama",
     "parts",
     "progress",
@@ -38,15 +42,18 @@ __all__ = [
     "swap",
     "token_chips",
     "trace",
+    "whole_model",
 ]
 
 _HOMES = {
     "checking": ["check", "check_solution"],
     "chips": ["token_chips"],
     "colors": ["AXIS_COLORS", "COLORS"],
+    "diagrams": ["Diagram", "whole_model"],
     "figures": ["figure", "heatmap", "show"],
     "markup": ["Html"],
     "mine.showing": ["as_script", "my_llama", "progress"],
+    "page": ["live"],
     "real": ["real_model"],
     "sliders": ["slider"],
     "swapping": ["swap"],
