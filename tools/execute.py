@@ -39,7 +39,7 @@ def refresh(project: Project, name: str, outputs: Outputs) -> str | None:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(exist_ok=True)
         error = execute(notebook, folder)
-        outputs.save(name, Result.of(notebook, package, error))
+        outputs.save(name, Result.of(notebook, package, error, folder))
     seconds = time.monotonic() - started
     note(f"{name}.ipynb failed. {error}" if error else f"Finished in {seconds:.0f} s.")
     return error

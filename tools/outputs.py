@@ -10,6 +10,7 @@ from nbformat import NotebookNode
 from companion.course.book import lesson
 from companion.errors import CompanionError
 from companion.files import digest, read_json, write_json
+from tools import paths
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,18 @@ class Result:
     error: str | None
 
     @classmethod
-    def of(cls, executed: NotebookNode, package: str, error: str | None) -> "Result":
-        outputs = [cell.outputs for cell in lesson.code_cells(executed)]
-        return cls(code_digest(executed), package, outputs, error)
+    def of(
+        cls,
+        executed: NotebookNode,
+        package: str,
+        error: str | None,
+        folder: Path | None = None,
+        cache: Path | None = None,
+    ) -> "Result":
+        """The lesson ran in `folder` and, if it had a cache of its own, with `cache`."""
+        places = paths.places(folder, cache)
+        outputs = [paths.portable(cell.outputs, places) for cell in lesson.code_cells(executed)]
+        return cls(code_digest(executed), package, outputs, paths.portable(error, places))
 
 
 class Outputs:
