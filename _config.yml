@@ -32,7 +32,7 @@ sphinx:
     language: en
     html_static_path: [book/_static]
     html_css_files: [book.css]
-    html_js_files: [book.js]
+    html_js_files: [book.js, fit.js]
     html_show_copyright: false
     html_context: {default_mode: auto}
     html_theme_options:

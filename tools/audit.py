@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 from playwright.sync_api import Locator, Page
 
 from companion.errors import require
-from tools.browser import DESKTOP, PHONE, Visit
+from tools.browser import DESKTOP, PHONE, SETTLE, Visit
 
 # The nearest element around a slider that also holds something to look at.
 WIDGET = """slider => {
@@ -38,6 +38,39 @@ OVERFLOWING = """() => {
     const found = wide.filter(box => !wide.includes(box.parentElement))
         .map(box => box.outerHTML.slice(0, 100));
     if (!found.length && document.documentElement.scrollWidth > edge) found.push('the page');
+    return found;
+}"""
+
+CUT_CODE = """blocks => blocks.filter(block => block.scrollWidth > block.clientWidth + 1)
+    .map(block => block.textContent.trim().slice(0, 60))"""
+# A glyph may reach outside its box, so a box that hides or scrolls what overflows will cut it.
+CUT_FORMULAS = """formulas => formulas
+    .filter(formula => [formula, ...formula.querySelectorAll('mjx-container')].some(box =>
+        box.checkVisibility() && getComputedStyle(box).overflow !== 'visible'))
+    .map(formula => formula.textContent.trim().slice(0, 60))"""
+LEAST_LABEL = 9.9  # pixels. fit.js aims at 10
+# Each drawing's smallest label, as [pixels on the screen, words]. An exponent is part of a label.
+SMALLEST_LABELS = """async () => {
+    const measure = text => {
+        const {a, b} = text.getScreenCTM();
+        const written = [text, ...text.querySelectorAll('tspan')]
+            .filter(part => [...part.childNodes].some(node => node.data?.trim()));
+        const sizes = written.map(part => parseFloat(getComputedStyle(part).fontSize));
+        return [Math.hypot(a, b) * Math.max(...sizes), text.textContent.trim()];
+    };
+    const smallest = svg => [...svg.querySelectorAll('text')]
+        .filter(text => text.textContent.trim() && text.checkVisibility())
+        .map(measure).sort((a, b) => a[0] - b[0]).slice(0, 1);
+    const found = [...document.querySelectorAll('article svg')].flatMap(smallest);
+    // A script cannot look inside an image, so a copy is drawn at the same size.
+    for (const image of document.querySelectorAll('article img[src$=".svg"]')) {
+        if (!image.naturalWidth) continue;
+        const copy = document.body.appendChild(document.createElement('div'));
+        copy.innerHTML = await (await fetch(image.src)).text();
+        copy.querySelector('svg').style = `width: ${image.width}px; height: ${image.height}px`;
+        found.push(...smallest(copy.querySelector('svg')));
+        copy.remove();
+    }
     return found;
 }"""
 
@@ -86,7 +119,8 @@ def audit(seen: Visit) -> list[str]:
     page = seen.page
     faults = open_solutions(page)
     page.evaluate("document.querySelectorAll('article details').forEach(d => d.open = true)")
-    faults += broken_math(page) + bad_images(page) + dead_sliders(page) + overflow_on_a_phone(page)
+    faults += broken_math(page) + bad_images(page) + dead_sliders(page)
+    faults += unreadable(page, DESKTOP) + unreadable(page, PHONE) + overflow_on_a_phone(page)
     return faults + seen.errors + [f"It asks the network for {url}" for url in seen.outside]
 
 
@@ -152,9 +186,27 @@ def _changes_its_picture(slider: Locator) -> bool:
     return picture_after("ArrowRight") != first or picture_after("End") != first
 
 
-def overflow_on_a_phone(page: Page) -> list[str]:
-    page.set_viewport_size({"width": PHONE, "height": 740})
+def unreadable(page: Page, width: int) -> list[str]:
+    """Code and formulas that are cut off in a window this wide, and labels that are too small."""
+    _resize(page, width)
+    code = page.eval_on_selector_all("article pre", CUT_CODE)
+    formulas = page.eval_on_selector_all("article .math", CUT_FORMULAS)
+    faults = [f"code is cut off: {start}" for start in code]
+    faults += [f"a formula is cut off, or has scrollbars: {start}" for start in formulas]
+    for size, words in page.evaluate(SMALLEST_LABELS):
+        if size < LEAST_LABEL:
+            faults.append(f"a figure's label is only {size:.1f} px: {words}")
+    return [f"At {width} px, {fault}" for fault in faults]
+
+
+def _resize(page: Page, width: int) -> None:
     page.add_style_tag(content=HOLD_STILL)
+    page.set_viewport_size({"width": width, "height": 900})
+    page.evaluate(SETTLE)
+
+
+def overflow_on_a_phone(page: Page) -> list[str]:
+    _resize(page, PHONE)
     return [f"Wider than a phone: {element}" for element in page.evaluate(OVERFLOWING)]
 
 
@@ -164,8 +216,7 @@ def inaccessible(page: Page, passed: list[str]) -> list[str]:
     `passed` starts empty, and gathers the kinds of element on pages that had no finding.
     """
     axe = require("axe_playwright_python.base", "test", "Checking accessibility")
-    page.set_viewport_size({"width": DESKTOP, "height": 900})
-    page.add_style_tag(content=HOLD_STILL)
+    _resize(page, DESKTOP)
     kinds = page.evaluate(DROP_REPEATS, passed)
     if kinds == passed:
         return []

@@ -13,7 +13,7 @@ from playwright.sync_api import Browser, Page, Route, sync_playwright
 
 from companion.errors import CompanionError
 
-DESKTOP, PHONE = 1400, 360
+DESKTOP, PHONE = 1280, 360
 NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome")
 FLAGS = [
     "--disable-background-networking",
@@ -27,6 +27,7 @@ FLAGS = [
 SETTLE = """async () => {
     await window.MathJax?.startup?.promise;
     await document.fonts.ready;
+    for (const _ of [1, 2, 3]) await new Promise(requestAnimationFrame);  // for fit.js
 }"""
 
 
@@ -45,7 +46,11 @@ def find_chromium() -> str:
 def chromium() -> Iterator[Browser]:
     program = find_chromium()
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, args=FLAGS)
+        browser = playwright.chromium.launch(
+            executable_path=program,
+            args=FLAGS,
+            ignore_default_args=["--hide-scrollbars"],  # a reader sees them, and they take room
+        )
         try:
             yield browser
         finally:
@@ -70,7 +75,8 @@ def visit(
             seen.outside.append(route.request.url)
             route.abort()
 
-        tab.route(lambda target: urlsplit(target).hostname != "127.0.0.1", refuse)
+        # A file has no host.
+        tab.route(lambda target: urlsplit(target).hostname not in ("127.0.0.1", None), refuse)
         seen.page.on("pageerror", lambda error: seen.errors.append(f"A script failed: {error}"))
         seen.page.on(
             "response",
@@ -90,19 +96,17 @@ def photograph(browser: Browser, url: str, stem: Path) -> list[Path]:
         ("dark", "dark", DESKTOP),
         ("phone", "light", PHONE),
     ]
-    saved, tallest = [], 1800
+    saved = []
+    tallest, header = 1800, 64  # the header covers the top of each picture
     for look, scheme, width in looks:
         for old in stem.parent.glob(f"{stem.name}-{look}-*.png"):
             old.unlink()
         with visit(browser, url, scheme, width) as seen:
-            # A whole-page shot resizes the window, and would catch the sidebar sliding back.
-            seen.page.add_style_tag(content="* { transition: none !important }")
+            # A whole-page shot would lay the page out again, without its scrollbar. So we scroll.
+            seen.page.set_viewport_size({"width": width, "height": tallest})
             height = seen.page.evaluate("document.documentElement.scrollHeight")
-            for number, top in enumerate(range(0, height, tallest), start=1):
+            for number, top in enumerate(range(0, height - header, tallest - header), start=1):
+                seen.page.evaluate("top => scrollTo({top, behavior: 'instant'})", top)
                 saved.append(stem.with_name(f"{stem.name}-{look}-{number:02}.png"))
-                seen.page.screenshot(
-                    path=saved[-1],
-                    full_page=True,
-                    clip={"x": 0, "y": top, "width": width, "height": min(tallest, height - top)},
-                )
+                seen.page.screenshot(path=saved[-1], style="#pst-back-to-top { opacity: 0 }")
     return saved

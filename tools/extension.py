@@ -11,6 +11,7 @@ from typing import Any
 
 import nbformat
 from sphinx.application import Sphinx
+from sphinx.builders.html import StandaloneHTMLBuilder
 from sphinx.config import Config
 from sphinx.environment import BuildEnvironment
 from sphinx.util import logging
@@ -20,6 +21,7 @@ from companion.course.book import lesson
 from companion.files import digest
 from tools import page, reference, surface
 from tools.execute import refresh
+from tools.highlight import LineFormatter
 from tools.outputs import Outputs
 from tools.project import Project
 from tools.render import RENDER_ONLY
@@ -28,6 +30,8 @@ logger = logging.getLogger(__name__)
 
 
 def setup(app: Sphinx) -> dict[str, Any]:
+    app.setup_extension("tools.search")
+    app.connect("builder-inited", mark_lines_of_code)
     app.connect("config-inited", link_to_repository)
     app.connect("config-inited", lay_out_signatures)
     app.connect("env-get-outdated", find_changed_lessons)
@@ -35,6 +39,11 @@ def setup(app: Sphinx) -> dict[str, Any]:
     app.connect("html-page-context", drop_thebe, priority=900)
     app.connect("build-finished", write_downloads)
     return {"parallel_read_safe": True, "parallel_write_safe": True}
+
+
+def mark_lines_of_code(app: Sphinx) -> None:
+    if isinstance(app.builder, StandaloneHTMLBuilder):
+        app.builder.highlighter.formatter = LineFormatter
 
 
 def link_to_repository(app: Sphinx, config: Config) -> None:
@@ -78,6 +87,7 @@ def compose_page(app: Sphinx, name: str, source: list[str]) -> None:
             for file in Path(companion.__file__).parent.rglob(pattern):
                 app.env.note_dependency(str(file))
         app.env.note_dependency(str(surface.LIST))
+        app.env.note_dependency(str(reference.EXAMPLES))
 
 
 def drop_thebe(app: Sphinx, name: str, template: str, context: dict[str, Any], _: Any) -> None:

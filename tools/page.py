@@ -32,30 +32,18 @@ def compose(notebook: NotebookNode, result: Result | None, buttons: str) -> Note
 
 
 def buttons(name: str, notebook: NotebookNode, repository: str, branch: str) -> str:
-    """Download and Colab. The link to Colab is direct only where that is sure to work."""
+    """Download, and Colab if the repository is on GitHub: Colab opens no other."""
     file = quote(f"{name}.ipynb")
     href = "../" * name.count("/") + f"_sources/{file}"
     download = f'href="{href}" download="{html.escape(PurePosixPath(name).name)}.ipynb"'
-    if repository.startswith(GITHUB) and lesson.installs_from(notebook) == repository:
+    markup = f'<a class="lesson-button" {download}>Download notebook</a>'
+    if repository.startswith(GITHUB):
         target = f"{COLAB}/github/{repository.removeprefix(GITHUB)}/blob/{quote(branch)}/{file}"
-        colab = f'<a class="lesson-button" href="{html.escape(target)}">Open in Colab</a>'
-    else:
-        steps = [
-            f"<a {download}>Download this lesson</a>.",
-            f'In <a href="{COLAB}/">Colab</a>, choose File, then Upload notebook.',
-            "Run the first cell, which installs the course."
-            if repository
-            else "In the first cell, set <code>REPOSITORY</code> to the git address that you "
-            "got the course from. Then run it, to install the course.",
-        ]
-        colab = (
-            '<details class="lesson-colab"><summary class="lesson-button">Open in Colab</summary>'
-            f"<ol>{''.join(f'<li>{step}</li>' for step in steps)}</ol></details>"
-        )
-    return (
-        f'<div class="lesson-buttons"><a class="lesson-button" {download}>Download notebook</a>'
-        f"{colab}</div>"
-    )
+        markup += f'<a class="lesson-button" href="{html.escape(target)}">Open in Colab</a>'
+        if lesson.installs_from(notebook) != repository:  # Colab gets the committed notebook
+            setting = html.escape(f'REPOSITORY = "{repository}"')
+            markup += f"<small>In Colab, set <code>{setting}</code> in the first cell.</small>"
+    return f'<div class="lesson-buttons">{markup}</div>'
 
 
 def _notice(result: Result | None) -> str:

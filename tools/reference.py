@@ -3,10 +3,14 @@
 import inspect
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, get_args
+
+import yaml
 
 from tools import surface
 
+EXAMPLES = Path(__file__).with_name("examples.yaml")
 VALUES = {int: "N", float: "X", str: "TEXT"}  # what follows an option, if it is not a path
 # For the public names that have no docstring.
 ABOUT = {
@@ -55,7 +59,14 @@ def commands() -> Iterator[str]:
         yield f"| [{name}](#{name.replace(' ', '-')}) | {_plain(summary)} |"
     for words, command in found.items():
         yield f"\n## {words.removeprefix('companion ')}\n\n{_plain(command.help)}\n"
+        if example := examples().get(words.removeprefix("companion ")):
+            yield f"```bash\n{example}```\n"
         yield from _flags(words, command)
+
+
+def examples() -> dict[str, str]:
+    """The lines of shell that show each command at work."""
+    return yaml.safe_load(EXAMPLES.read_bytes())
 
 
 def _flags(words: str, command: Any) -> Iterator[str]:
@@ -76,7 +87,7 @@ def _flags(words: str, command: Any) -> Iterator[str]:
             usage.append(name)
     if not all(flag.required for flag, _ in options):
         usage.append("[OPTIONS]")
-    yield f"```text\n{' '.join(usage)}\n```\n"
+    yield f"In general: `{' '.join(usage)}`\n"  # not a block, which would offer to be copied
     if rows:
         yield from ("| Give | Default | Meaning |\n|---|---|---|", *rows)
 

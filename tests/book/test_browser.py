@@ -2,7 +2,6 @@
 
 import pytest
 
-from companion.errors import CompanionError
 from tests.book.sample import COURSE, code, course, notebook, prose, solution
 from tools import audit, browser, preview
 from tools.execute import refresh
@@ -13,6 +12,11 @@ from tools.server import serving
 pytestmark = pytest.mark.browser
 
 DOT = '<svg aria-label="A dot" height="40"><circle cx="20" cy="20" r="15" fill="teal"/></svg>'
+LABELLED = (
+    '<div><svg aria-label="A label" viewBox="0 0 400 40" width="530" style="max-width: 100%">'
+    '<text y="20" font-size="9">Tiny</text></svg></div>'
+)
+FULL_LINE = f"words = '{'word ' * 17}.'"  # 100 characters, with its indent
 MOVES = "this.parentNode.querySelector('circle').setAttribute('cx', 20 + +this.value)"
 COUNTS = "this.nextSibling.value = this.value"
 
@@ -37,37 +41,19 @@ SOUND = notebook(
     solution("answer = 42\nanswer"),
     code("print('drawn')", "hide-input"),
     slider(MOVES),
+    prose(r"$$\left(" + "a + " * 8 + r"q k^\top \right)$$"),  # this cannot wrap, and must shrink
+    code(f"if True:\n    {FULL_LINE}", "full"),
+    code(f"display({{'text/html': {LABELLED!r}}}, raw=True)"),
 )
 FAULTY = notebook(
     prose("$\\nosuchcommand$ and $x^$\n\n![](../../book/_static/logo.svg)"),
     prose('<p style="width: 900px">Wide</p>\n\n<img alt="Gone" src="gone.png">'),
     prose('<script src="https://cdn.invalid/require.js"></script>'),
     prose('<div><svg height="9"></svg></div>'),
+    prose(r"$$\left(" + "a + " * 14 + r"a \right)$$"),
     code("answer = 42", "solution"),
     slider(COUNTS),
 )
-
-
-@pytest.fixture(scope="module")
-def chromium_path():
-    try:
-        return browser.find_chromium()
-    except CompanionError as error:
-        pytest.skip(str(error))
-
-
-@pytest.fixture
-def chromium(chromium_path):
-    with browser.chromium() as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def book():
-    if not (COURSE.build / "html" / "index.html").is_file():
-        pytest.skip("the book is not built; `python run.py test --all` builds it first")
-    with serving(COURSE.build / "html") as address:
-        yield address
 
 
 @pytest.fixture(scope="module")
@@ -141,17 +127,9 @@ def test_axe_sees_faults_among_repeats_in_folds_and_in_either_theme(sample, chro
     assert "Dim" in faults[0] and "Pale" in faults[1]
 
 
-def test_search_finds_rope(book, chromium):
-    with browser.visit(chromium, f"{book}search.html?q=RoPE") as seen:
-        seen.page.locator("#search-results li a").first.click()
-        seen.page.wait_for_url(lambda url: "search.html" not in url)
-        assert "RoPE" in seen.page.locator("article").text_content()
-        assert seen.outside == []
-
-
 def test_wide_content_folds_and_widgets_pass_the_audit(sample, chromium):
     with browser.visit(chromium, f"{sample[1]}/sound.html") as seen:
-        assert seen.page.locator("article mjx-container").count() == 4
+        assert seen.page.locator("article mjx-container").count() == 5
         assert seen.page.locator("article input[type=range]").count() == 1
         assert "require.js" not in seen.page.content()
         assert audit.audit(seen) == []
@@ -166,6 +144,7 @@ def test_the_audit_sees_each_fault(sample, chromium):
         "no alt text": 2,
         "did not load": 1,
         "Slider 1 does not change": 1,
+        "a formula is cut off": 1,
         "Wider than a phone": 1,
         "is missing": 1,
         "asks the network": 1,
@@ -173,13 +152,46 @@ def test_the_audit_sees_each_fault(sample, chromium):
     assert {words: sum(words in fault for fault in faults) for words in expected} == expected
 
 
+@pytest.mark.parametrize(
+    ("style", "fault"),
+    [
+        ("pre, .book-line { white-space: pre !important }", "At 1280 px, code is cut off"),
+        ("span.math { overflow: auto hidden !important }", "At 1280 px, a formula is cut off"),
+        ("svg { min-width: 0 !important } text { font-size: 9px !important }", "px: Tiny"),
+    ],
+)
+def test_the_audit_sees_a_layout_that_cannot_be_read(sample, chromium, style, fault):
+    with browser.visit(chromium, f"{sample[1]}/sound.html") as seen:
+        seen.page.add_style_tag(content=style)
+        assert fault in "\n".join(audit.audit(seen))
+
+
+def test_a_full_line_fits_a_laptop_and_wraps_under_itself_on_a_phone(sample, chromium):
+    starts_of_rows = """line => {
+        const all = new Range(), rows = new Map();
+        all.selectNodeContents(line);
+        for (const {top, left} of all.getClientRects()) if (!rows.has(top)) rows.set(top, left);
+        return [...rows.values()];
+    }"""
+    assert len(f"    {FULL_LINE}") == 100
+    with browser.visit(chromium, f"{sample[1]}/sound.html") as seen:
+        assert seen.page.evaluate("innerWidth - document.documentElement.clientWidth") > 0
+        line = seen.page.locator(".tag_full .book-line").last
+        assert len(line.evaluate(starts_of_rows)) == 1
+        seen.page.set_viewport_size({"width": browser.PHONE, "height": 740})
+        _, *further_rows = line.evaluate(starts_of_rows)
+        assert min(further_rows) > line.locator(".n").bounding_box()["x"]
+        seen.page.locator(".tag_full pre").select_text()
+        assert seen.page.evaluate("`${getSelection()}`").rstrip() == f"if True:\n    {FULL_LINE}"
+
+
 def test_a_reader_unfolds_a_solution_and_downloads_the_lesson(sample, chromium):
     with browser.visit(chromium, f"{sample[1]}/sound.html") as seen:
         seen.page.get_by_text("Show the solution").click()
         assert seen.page.locator(".tag_solution .cell_input").is_visible()
-        seen.page.get_by_text("Open in Colab").click()
+        assert "Colab" not in seen.page.locator("article").inner_text()
         with seen.page.expect_download() as download:
-            seen.page.get_by_text("Download this lesson").click()
+            seen.page.get_by_text("Download notebook").click()
         assert download.value.suggested_filename == "sound.ipynb"
         assert "REPOSITORY" in download.value.path().read_text(encoding="utf-8")
 
@@ -191,7 +203,7 @@ def test_a_phone_reaches_the_contents_and_the_search(sample, chromium):
         seen.page.wait_for_url("**/welcome.html")
         seen.page.locator(".bd-header-article .search-button__button").click()
         seen.page.keyboard.type("RoPE\n")
-        seen.page.locator("#search-results a[href*='sound.html']").first.wait_for()
+        seen.page.wait_for_url("**/sound.html#rotate")
         assert seen.errors + seen.outside == []
 
 

@@ -2,9 +2,12 @@
 
 import importlib.metadata
 import importlib.util
+import shutil
 import subprocess
 import sys
+import sysconfig
 import tomllib
+import venv
 
 import pytest
 
@@ -102,14 +105,49 @@ def test_colab_is_one_click_when_the_committed_lesson_knows_the_address():
     markup = page.buttons(NAME, lesson.reader_copy(notebook(), ADDRESS), ADDRESS, "main")
     assert f"{page.COLAB}/github/example/course/blob/main/{NAME}.ipynb" in markup
     assert f'href="../../_sources/{NAME}.ipynb" download="first.ipynb"' in markup
+    assert "REPOSITORY" not in markup
 
 
-@pytest.mark.parametrize(
-    ("written", "configured"),
-    [("", ""), ("", ADDRESS), ("https://example.org/a/b", "https://example.org/a/b")],
-)
-def test_otherwise_colab_is_download_then_upload(written, configured):
-    markup = page.buttons(NAME, lesson.reader_copy(notebook(), written), configured, "main")
-    assert "Upload notebook" in markup
-    assert "/github/" not in markup
-    assert ("REPOSITORY" in markup) == (not configured)
+def test_colab_says_what_to_set_when_only_the_build_knows_the_address():
+    markup = page.buttons(NAME, notebook(), ADDRESS, "main")
+    assert f"{page.COLAB}/github/example/course/blob/main/{NAME}.ipynb" in markup
+    assert f"REPOSITORY = &quot;{ADDRESS}&quot;" in markup
+
+
+@pytest.mark.parametrize("address", ["", "https://example.org/a/b"])
+def test_there_is_no_colab_button_where_it_could_not_open_the_lesson(address):
+    markup = page.buttons(NAME, lesson.reader_copy(notebook(), address), address, "main")
+    assert "colab" not in markup.lower()
+    assert "Download notebook" in markup
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_a_lessons_first_cell_installs_the_course_in_a_new_environment(tmp_path):
+    """Like Colab's, the environment has PyTorch and the other libraries, and no `companion`."""
+    repository = tmp_path / "repository"
+    for name in ("companion", "notebooks", "book"):
+        junk = shutil.ignore_patterns("__pycache__", ".*", "runs")
+        shutil.copytree(COURSE.root / name, repository / name, ignore=junk)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(COURSE.root / name, repository)
+    git = ["git", "-c", "user.name=A", "-c", "user.email=a@example.invalid"]
+    for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=A course"]):
+        subprocess.run([*git, *step], cwd=repository, check=True, capture_output=True)
+
+    builder = venv.EnvBuilder()
+    builder.create(tmp_path / "env")
+    python = builder.ensure_directories(tmp_path / "env").env_exe
+    packages = next((tmp_path / "env").glob("**/site-packages"))
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    opened = lesson.read(COURSE.notebook(COURSE.opening_lesson()))
+    first_cell = lesson.reader_copy(opened, repository.as_uri()).cells[0].source
+    report = (
+        "import importlib.metadata as m; print(companion.__path__[0]); print(m.version('torch'))"
+    )
+    command = [python, "-I", "-c", f"{first_cell}\n{report}"]
+    where, torch = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
+    assert (packages / "companion").samefile(where)
+    assert torch == importlib.metadata.version("torch")
+    assert not (packages / "torch").exists()
