@@ -24,11 +24,13 @@ def first_run(project: Project) -> int:
     error = refresh(project, name, outputs)
     _render(project)
     page = (project.build / "html" / f"{name}.html").as_uri()
+    welcome = (project.build / "html" / f"{project.pages()[0]}.html").as_uri()
     if error:
         note(f"The opening lesson failed. Its page shows the whole error:\n  {page}")
         return 1
 
     print(f"\nThe opening lesson has run. Read it, with this machine's results, at\n  {page}")
+    print(f"Its model writes for you on the first page:\n  {welcome}")
     waiting = sum(
         outputs.load(other, lesson.read(project.notebook(other))) is None
         for other in project.lessons()

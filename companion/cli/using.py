@@ -145,10 +145,13 @@ def _typed(argument: str) -> str:
 
 def export(
     model: Model,
-    out: Annotated[Path, Option(help="A new folder, or a new file whose name ends in .gguf.")],
+    out: Annotated[Path, Option(help="A new folder, or a new .gguf or .html file.")],
     format: Annotated[
-        Literal["hf", "gguf"] | None,
-        Option(help="hf is for Transformers, gguf for llama.cpp. hf unless --out ends in .gguf."),
+        Literal["hf", "gguf", "html"] | None,
+        Option(
+            help="hf is for Transformers, gguf for llama.cpp and html for a browser. hf unless "
+            "--out ends in .gguf or .html."
+        ),
     ] = None,
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
@@ -165,6 +168,11 @@ def export(
 ) -> None:
     """Write a model for other programs to use."""
     is_gguf = format == "gguf" or (format is None and out.suffix.lower() == ".gguf")
+    is_html = format == "html" or (format is None and out.suffix.lower() == ".html")
+    if is_html and dtype not in ("auto", "float32"):
+        raise CompanionError("A page keeps its weights in float32. Leave out --dtype.")
+    if is_html and push is not None:
+        raise CompanionError("--push belongs to --format hf or gguf. Send the page as a file.")
     if quantize and not is_gguf:
         raise CompanionError("--quantize belongs to --format gguf.")
     if quantize and dtype != "auto":
@@ -178,7 +186,12 @@ def export(
     out = expanded(out)
     if push is not None:
         check_push(push)
-    if is_gguf:
+    if is_html:
+        from companion.course.page.exporting import export_html
+
+        export_html(model, out)
+        print(out)
+    elif is_gguf:
         print(export_gguf(model, out, quantize or ("float16" if dtype == "auto" else dtype)))
     else:
         export_hf(model, out, dtype)
