@@ -48,6 +48,11 @@ def test_quickstart_runs_from_an_install(tmp_path, form):
     subprocess.run(copy, cwd=tmp_path, check=True)
     assert files_in(tmp_path / "mine") == files_in(installed / "course" / "bundled")
     assert (tmp_path / "mine/notebooks/0-start/train-a-llama.ipynb").is_file()
+    subprocess.run([*copy[:-1], "class", "--no-solutions"], cwd=tmp_path, check=True)
+    assert files_in(tmp_path / "class") == files_in(tmp_path / "mine")
+    for folder, has_solutions in (("mine", True), ("class", False)):
+        rope = (tmp_path / folder / "notebooks/2-build/rope.ipynb").read_bytes()
+        assert (b"# Solution" in rope) == has_solutions
     assert not (installed.parent / "tools").exists()
     progress = subprocess.check_output([copy[0], "progress"], cwd=tmp_path, encoding="utf-8")
     assert "Next: train_a_llama." in progress

@@ -9,24 +9,33 @@ from typing import Annotated
 import typer
 
 from companion.cli.training import AsJson
-from companion.console import note
+from companion.console import note, warn
+from companion.console import progress as progress_bar
 from companion.errors import CompanionError, require
 
 commands = typer.Typer(rich_markup_mode=None)
 
 
 @commands.command()
-def copy(folder: Annotated[Path, typer.Argument(help="Where the copies go.")]) -> None:
+def copy(
+    folder: Annotated[Path, typer.Argument(help="Where the copies go.")],
+    no_solutions: Annotated[
+        bool, typer.Option("--no-solutions", help="Leave out the solutions, for a class.")
+    ] = False,
+) -> None:
     """Copy the lessons, and the pages that they link to.
 
     No file is ever overwritten. To get a fresh copy of one, move yours away and run this again.
     """
-    from companion.course.lessons import copy_lessons
+    from companion.course.lessons import copy_lessons, has_solutions
 
     folder = folder.expanduser()
-    copied, kept = copy_lessons(folder)
+    copied, kept = copy_lessons(folder, solutions=not no_solutions)
     for path in kept:
-        note(f"Kept {path}, which differs from the course's.")
+        if no_solutions and has_solutions(path):
+            warn(f"Kept {path}, which still has its solutions.")
+        else:
+            note(f"Kept {path}, which differs from the course's.")
     lessons = sum(path.suffix == ".ipynb" for path in copied)
     print(f"Lessons copied: {lessons}. Open {folder / 'notebooks'} in JupyterLab.")
 
@@ -44,40 +53,69 @@ def fetch() -> None:
         print(f"{name}: {find_model(name)}", flush=True)
 
 
-STATUSES = ("passed", "failed", "not attempted")
-
-
 def check(
-    notebooks: Annotated[list[Path], typer.Argument(help="Lessons with a learner's answers.")],
+    notebooks: Annotated[
+        list[Path], typer.Argument(help="Lessons with a learner's answers, or a class's folder.")
+    ],
     as_json: AsJson = False,
-    timeout: Annotated[int, typer.Option(min=1, help="Seconds that one cell may run.")] = 300,
+    timeout: Annotated[int, typer.Option(min=1, help="Seconds that one statement may run.")] = 60,
+    csv: Annotated[
+        Path | None, typer.Option(help="Write a table here, with a row for each student.")
+    ] = None,
 ) -> None:
     """Report each exercise as passed, failed or not attempted.
 
-    This runs the code in the notebooks, and does not change them.
+    This runs the code in the notebooks, with your permissions, and does not change them.
     """
-    require("nbclient", "notebook", "Checking a notebook")
-    from companion.course.grading import grade, learners_cells
+    require("IPython", "notebook", "Checking a notebook")
+    from companion.course.grading import STATUSES, classes
+    from companion.course.grading.running import mark
 
-    cells = {path: learners_cells(path) for path in notebooks}  # a bad path is refused at once
-    reports = {}
-    for path in cells:
-        note(f"Running {path}")
-        reports[path] = grade(cells[path], path.parent, timeout)
-    counts = Counter(result["status"] for results in reports.values() for result in results)
+    csv = csv and csv.expanduser().resolve()
+    if csv:
+        classes.refuse_unless_writable(csv)
+    students = classes.find_students([path.expanduser() for path in notebooks])
+    found = [notebook for student in students.values() for notebook in student.notebooks]
+    if not any(notebook.results for notebook in found):
+        raise CompanionError(found[0].problem)
 
+    note(f"Students: {len(students)}. Notebooks: {len(found)}.")
+    with progress_bar("Marking", len(found)) as update:
+        for done, notebook in enumerate(mark(found, timeout), start=1):
+            update(done, notebook.student)
+    for name, student in students.items():
+        for message in student.notes():
+            warn(f"{name}: {message}")
+    if csv:
+        classes.write_table(csv, classes.table(students))
+
+    counts = Counter(each["status"] for notebook in found for each in notebook.results.values())
     if as_json:
-        listed = [{"path": str(path), "exercises": results} for path, results in reports.items()]
+        listed = [
+            {
+                "path": str(notebook.path),
+                "student": notebook.student,
+                "problem": notebook.problem,
+                "exercises": list(notebook.results.values()),
+            }
+            for notebook in found
+        ]
         totals = {status.replace(" ", "_"): counts[status] for status in STATUSES}
         print(json.dumps({"notebooks": listed, **totals}))
-        return
-    for path, results in reports.items():
-        print(path)
-        for result in results:
-            print(f"  {result['status']:<15}{result['exercise']}")
-            if result["diagnosis"]:
-                print(textwrap.indent(result["diagnosis"], " " * 6))
-    print(", ".join(f"{counts[status]} {status}" for status in STATUSES))
+    elif csv:
+        for name, *numbers in classes.table(students)[1:]:
+            pairs = zip(numbers, classes.TOTALS, strict=False)
+            print(f"{name}: " + ", ".join(f"{number} {status}" for number, status in pairs))
+    else:
+        for notebook in found:
+            print(notebook.path)
+            for result in notebook.results.values():
+                print(f"  {result['status']:<15}{result['exercise']}")
+                if result["diagnosis"]:
+                    print(textwrap.indent(result["diagnosis"], " " * 6))
+            if not notebook.results:
+                print(f"  {notebook.problem}")
+        print(", ".join(f"{counts[status]} {status}" for status in STATUSES))
 
 
 def progress(

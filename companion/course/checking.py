@@ -1,5 +1,6 @@
 """The two calls that a lesson makes for each exercise, and the card that the learner reads."""
 
+from functools import partial
 from typing import Any
 
 from companion.course.exercise import Exercise, find_exercise
@@ -31,7 +32,7 @@ def check(name: str, answer: Any) -> Any:
     ours = [exercise.reference, *_solutions.get(name, []), *_stand_in_for(name)]
     if answer is None:
         verdict = Verdict("not attempted", ("Nothing has this name yet.",))
-    elif any(answer is one for one in ours):
+    elif any(answer is one for one in ours) or _comes_from_the_course(answer):
         verdict = Verdict("not attempted", ("This is the course's own version, not yours.",))
     else:
         verdict = judge(exercise, answer)
@@ -49,6 +50,13 @@ def check(name: str, answer: Any) -> Any:
     if name in PARTS:
         handed_out.append((answer, PARTS[name]))
     return answer
+
+
+def _comes_from_the_course(answer: Any) -> bool:
+    """Such as another exercise's fallback, or one of ours inside a wrapper that adds nothing."""
+    while isinstance(answer, partial):
+        answer = answer.func
+    return is_the_courses(answer) or str(getattr(answer, "__module__", "")).startswith("companion.")
 
 
 def _stand_in_for(name: str) -> list[Any]:

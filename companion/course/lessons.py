@@ -1,10 +1,9 @@
 """The lessons away from the checkout: copies of them, and the models that they download."""
 
 import os
-import shutil
 from pathlib import Path
 
-from companion.errors import CompanionError
+from companion.errors import CompanionError, require
 from companion.files import draft_of
 
 # Every model that a lesson loads by name. A test holds this list to the notebooks.
@@ -29,18 +28,39 @@ def originals() -> Path:
     raise CompanionError("This install has no lessons. Install it again from a whole checkout.")
 
 
-def copy_lessons(out: Path) -> tuple[list[Path], list[Path]]:
+def copy_lessons(out: Path, solutions: bool = True) -> tuple[list[Path], list[Path]]:
     """Copy each file that `out` lacks. Return those, and the ones there that differ from ours."""
+    if not solutions:
+        require("nbformat", "notebook", "Leaving out the solutions")
     root = originals()
     copied, kept = [], []
     for original in sorted(path for pattern in FILES for path in root.glob(pattern)):
         copy = out / original.relative_to(root)
+        is_whole = solutions or original.suffix != ".ipynb"
+        content = original.read_bytes() if is_whole else _without_solutions(original)
         if not os.path.lexists(copy):
             copy.parent.mkdir(parents=True, exist_ok=True)
             # By way of a draft: half a file would pass for the learner's work, and be kept.
-            shutil.copyfile(original, draft_of(copy))
+            draft_of(copy).write_bytes(content)
             draft_of(copy).rename(copy)
             copied.append(copy)
-        elif not copy.is_file() or copy.read_bytes() != original.read_bytes():
+        elif not copy.is_file() or copy.read_bytes() != content:
             kept.append(copy)
     return copied, kept
+
+
+def _without_solutions(original: Path) -> bytes:
+    from companion.course.book import lesson
+
+    notebook = lesson.read(original)
+    copy = lesson.own_copy(notebook, lesson.installs_from(notebook), solutions=False)
+    return lesson.as_text(copy).encode()
+
+
+def has_solutions(path: Path) -> bool:
+    from companion.course.book import lesson
+
+    try:
+        return any(lesson.tagged(cell, "solution") for cell in lesson.read(path).cells)
+    except CompanionError:  # it is not a notebook
+        return False

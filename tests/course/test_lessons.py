@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,6 +16,8 @@ import pytest
 from companion.course import lessons
 from companion.course.real import SMOL
 from tests.data.mock_hub import NAME, Handler, mock_hub
+from tools.lab import make_copies
+from tools.project import Project
 
 ROOT = Path(__file__).parents[2]
 # A model's name holds a digit or a hyphen, which "tokens/s" does not. A data set's has a colon.
@@ -67,6 +70,28 @@ def test_copying_again_restores_what_is_missing_and_overwrites_nothing(cli, tmp_
     assert "Lessons copied: 1." in again.out
     assert str(worked_on) in again.err
     assert str(untouched) not in again.err
+
+
+def test_a_class_gets_the_copies_that_the_lab_would_make(cli, tmp_path):
+    shutil.copytree(
+        ROOT / "notebooks", tmp_path / "notebooks", ignore=shutil.ignore_patterns("runs")
+    )
+    for name in ("_toc.yml", "_config.yml"):
+        shutil.copy(ROOT / name, tmp_path)
+    make_copies(Project(tmp_path), solutions=False)
+    assert cli("lessons", "copy", tmp_path / "out", "--no-solutions").code == 0
+
+    from_the_lab = list(tmp_path.glob("class-lessons/*/*.ipynb"))
+    assert from_the_lab
+    for path in from_the_lab:
+        copy = tmp_path / "out" / "notebooks" / path.parent.name / path.name
+        assert copy.read_bytes() == path.read_bytes()
+        assert "check_solution" not in "".join(cells(copy, "code"))
+
+    whole = tmp_path / "out" / "notebooks" / "2-build" / "rope.ipynb"
+    shutil.copy(ROOT / "notebooks" / "2-build" / "rope.ipynb", whole)
+    again = cli("lessons", "copy", tmp_path / "out", "--no-solutions")
+    assert again.err == f"Warning: Kept {whole}, which still has its solutions.\n"
 
 
 def test_a_file_in_the_place_of_the_folder_is_refused(cli, tmp_path):

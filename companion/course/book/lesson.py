@@ -23,7 +23,11 @@ def read(path: Path) -> NotebookNode:
 
 def write(path: Path, notebook: NotebookNode) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_text(path, nbformat.writes(notebook) + "\n")
+    write_text(path, as_text(notebook))
+
+
+def as_text(notebook: NotebookNode) -> str:
+    return nbformat.writes(notebook) + "\n"
 
 
 def tagged(cell: NotebookNode, tag: str) -> bool:
@@ -71,4 +75,11 @@ def reader_copy(notebook: NotebookNode, repository: str, solutions: bool = True)
         cell.outputs, cell.execution_count = [], None
         if tagged(cell, "setup"):
             cell.source = setup_source(repository)
+    return copy
+
+
+def own_copy(notebook: NotebookNode, repository: str, solutions: bool) -> NotebookNode:
+    """A copy to work in. It notes the lesson's version, so that an update can be noticed."""
+    copy = reader_copy(notebook, repository, solutions)
+    copy.metadata["lesson_version"] = version(notebook)
     return copy
