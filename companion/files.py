@@ -6,6 +6,7 @@ A run's logs hold one JSON object, a record, on each line. One process writes wh
 import hashlib
 import json
 import os
+import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,14 @@ def rename(source: Path, target: Path) -> None:
         except PermissionError:  # Windows refuses for as long as a reader has the target open
             time.sleep(0.05)
     source.replace(target)
+
+
+def link(source: Path, target: Path, symbolic: bool = False) -> None:
+    """Give a file another name. Where the disk does not allow that, copy it."""
+    try:
+        (os.symlink if symbolic else os.link)(source.resolve(), target)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def append_record(path: Path, record: dict[str, Any]) -> None:

@@ -37,7 +37,8 @@ def new_folder(path: Path, listed: bool = True) -> Iterator[Path]:
         yield draft
         files = sorted(draft.iterdir())
         for file in files:
-            flush_to_disk(file)
+            if not file.is_symlink() and file.stat().st_nlink == 1:  # a link is not ours to open
+                flush_to_disk(file)
         if listed:
             write_json(draft / LISTING, {file.name: _checksum(file) for file in files})
         if path.exists():
@@ -81,6 +82,11 @@ def set_aside(path: Path, why: str) -> Path:
 
 def was_written_by_us(folder: Path) -> bool:
     return (folder / LISTING).is_file()
+
+
+def listed_files(folder: Path) -> list[Path]:
+    """What we wrote there, whether or not it still is."""
+    return [folder / name for name in _listing(folder) or {}]
 
 
 def not_ours(folder: Path) -> list[Path]:

@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 
 from companion.console import note
 from companion.errors import CompanionError, first_line
-from companion.files import read_json
+from companion.files import link, read_json
+from companion.folders import damaged_file, listed_files
 from companion.recipe.schema import CODE_FILE
 from companion.run import RunFolder
 
@@ -68,7 +69,8 @@ def find_model(name: str | Path) -> Path:
         return path
     if RunFolder(path).exists():
         return RunFolder(path).newest_model()
-    if (path / "model" / "config.json").exists():  # what quickstart leaves
+    if any((path / "model" / name).exists() for name in ("config.json", ADAPTER_CONFIG)):
+        # This is what quickstart leaves.
         return path / "model"
     if path.is_file() and (path.parent / "config.json").exists():
         raise CompanionError(f"{path} is one file of a model. Name its folder, {path.parent}.")
@@ -79,17 +81,41 @@ def base_of(folder: Path) -> str | Path | None:
     """The model that an adapter adapts. None if the folder is not an adapter's."""
     if (folder / "config.json").exists() or not (folder / ADAPTER_CONFIG).exists():
         return None
-    for run in map(RunFolder, folder.absolute().parents[:2]):  # a run keeps a copy, and may move
-        ours = folder.absolute() == run.adapter or folder.absolute().parent == run.checkpoints
+    path = folder.absolute()
+    for run in map(RunFolder, path.parents[:2]):  # a run has its own, and may have moved
+        ours = path in (run.adapter, run.model) or path.parent in (run.checkpoints, run.earlier)
         if ours and run.exists() and run.base.exists():
             return run.base
-    name = str(read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "")
+    config = read_json(folder / ADAPTER_CONFIG)
+    name = str(config.get("base_model_name_or_path") or "")
+    if is_hub_name(name) and config.get("revision"):
+        return f"{name}@{config['revision']}"
     if not (name and (Path(name) / "config.json").exists()) and not is_hub_name(name):
         raise CompanionError(
             f"{folder} is an adapter, and its base model, `{name}`, is not here. Correct "
             f"base_model_name_or_path in its {ADAPTER_CONFIG}."
         )
     return name
+
+
+def find_base(name: str | Path) -> Path:
+    """The folder for what `base_of` gave, with the very weights that the adapter was trained on."""
+    folder = find_model(name)
+    run = RunFolder(folder.absolute().parent)
+    if folder.absolute() != run.base or not run.exists():
+        return folder
+    pinned = run.read_status().get("pinned_base")
+    for file in listed_files(folder) if pinned else []:
+        if "safetensors" in file.name and not file.exists():  # the hub's cache is not where it was
+            fetched = _download(pinned, weights=True) / file.name
+            file.unlink(missing_ok=True)
+            link(fetched, file, symbolic=True)
+    if damaged := damaged_file(folder):
+        raise CompanionError(
+            f"{damaged} is missing or damaged, or has been written over, and every checkpoint "
+            "builds on it. Put back a copy, or start again in a new folder."
+        )
+    return folder
 
 
 def find_tokenizer(name: str | Path) -> Path:
@@ -143,23 +169,27 @@ def _has_all_weights(folder: Path) -> bool:
 
 
 def _download(name: str, weights: bool) -> Path:
-    """A copy that is already here is used without asking the network."""
+    """A copy that is already here is used without asking the network. `name@commit` pins one."""
+    name, at, commit = name.rpartition("@") if "@" in name else (name, "", "")
+    pin = {"revision": commit} if at else {}
     if not is_hub_name(name):
-        raise CompanionError(f"{name} does not exist. Give a folder, or a hub name as owner/name.")
+        raise CompanionError(
+            f"{name}{at}{commit} does not exist. Give a folder, or a hub name as owner/name."
+        )
     hub = hub_client()
-    cached = hub.try_to_load_from_cache(name, "tokenizer_config.json")
+    cached = hub.try_to_load_from_cache(name, "tokenizer_config.json", **pin)
     if isinstance(cached, str):
         folder = Path(cached).parent
         has_model = _has_all_weights(folder) and (folder / "config.json").exists()
         if _has_tokenizer(folder) and (has_model or not weights):
             return folder
 
-    cached = hub.try_to_load_from_cache(name, ADAPTER_WEIGHTS)
+    cached = hub.try_to_load_from_cache(name, ADAPTER_WEIGHTS, **pin)
     if isinstance(cached, str) and (Path(cached).parent / ADAPTER_CONFIG).exists():
         return Path(cached).parent
 
     try:
-        listing = hub.model_info(name, timeout=SECONDS_TO_ANSWER)
+        listing = hub.model_info(name, timeout=SECONDS_TO_ANSWER, **pin)
         files = [file.rfilename for file in listing.siblings or []]
         wanted = [*TOKENIZER_FILES, "config.json"]
         if weights:
@@ -175,7 +205,7 @@ def _download(name: str, weights: bool) -> Path:
             set(wanted) & set(files),
             key=lambda file: (file == ADAPTER_WEIGHTS, file == "tokenizer_config.json"),
         ):
-            folder = Path(hub.hf_hub_download(name, file)).parents[file.count("/")]
+            folder = Path(hub.hf_hub_download(name, file, **pin)).parents[file.count("/")]
         if not {"config.json", ADAPTER_CONFIG, *TOKENIZER_FILES} & set(files):
             raise CompanionError("it holds no config.json and no tokenizer")
         return folder

@@ -8,13 +8,12 @@ metrics.jsonl  one object for each logged step
 samples.jsonl  what the model wrote at each evaluation
 tokenizer/  logs/  checkpoints/step-000500/  model/
 
-base/          the starting weights, with LoRA or where the objective needs a reference
+base/          the starting weights or links to them, with LoRA or for an objective's reference
+earlier/       the model as it was each time that the run had finished, and was made longer
 model_code.py  a copy of `model.code`
-adapter/       what LoRA trained, in peft's format. The checkpoints then hold only that too
+adapter/       what LoRA trained, in peft's format. The checkpoints and model/ then hold that too
 
 On a cluster, job.sh is the Slurm script, and .slurm.json names the job that runs it.
-
-The Slurm job that holds a run folder, and whether it is alive.
 """
 
 import os
@@ -22,7 +21,7 @@ import re
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,6 +75,10 @@ TRUST_VARIABLE = "COMPANION_TRUST_CODE"  # `--trust-code` sets it, and child pro
 LIVE_STATES = ("preparing", "running")
 
 
+class Taken(CompanionError):
+    """Another trainer, or a Slurm job, has the folder."""
+
+
 def is_run(folder: Path) -> bool:
     """Other programs write a status.json too."""
     run = RunFolder(folder)
@@ -104,6 +107,7 @@ class RunFolder:
         self.model = self.path / "model"
         self.base = self.path / "base"
         self.adapter = self.path / "adapter"
+        self.earlier = self.path / "earlier"
         # A file and not a signal, so that asking works from any machine and on Windows.
         self.stop_request = self.path / ".stop"
         self._lock = self.path / ".lock"
@@ -156,7 +160,7 @@ class RunFolder:
         if job is None or (job.job == os.environ.get("SLURM_JOB_ID") and job.exit is None):
             return None
         if not job.has_ended and job.is_live_in(job.slurm_state()):
-            raise CompanionError(
+            raise Taken(
                 f"Slurm job {job.job} is queued or running in {self.path}. Stop it, or choose "
                 "another folder. In Python, Run(folder).follow() watches it and .stop() stops it."
             )
@@ -191,11 +195,22 @@ class RunFolder:
         if self.has_trainer():
             raise self._taken()
 
-    def _taken(self) -> CompanionError:
-        return CompanionError(
+    def _taken(self) -> Taken:
+        return Taken(
             f"Another trainer is already running in {self.path}. Stop it, or choose another "
             "folder. In Python, Run(folder).follow() watches it and Run(folder).stop() stops it."
         )
+
+    def forget_refused(self, with_folder: bool) -> None:
+        """Remove the traces of a command that was refused before any run had been set up here."""
+        if self.recipe.exists() or self.job():
+            return
+        for file in (self.status, self.launch_log, self.stop_request, self._lock):
+            with suppress(OSError):
+                file.unlink()
+        for folder in [self.logs, self.path] if with_folder else [self.logs]:
+            with suppress(OSError):  # it is not there, or holds somebody's files
+                folder.rmdir()
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06}"

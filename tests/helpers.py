@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ from companion.model import Llama, LlamaConfig, save_model
 from companion.recipe import load_recipe
 from companion.run import RunFolder
 from companion.tokenizer import save_tokenizer
+from companion.workflows.export import export_hf
 
 # `tiny`, made small enough for a step to take milliseconds.
 SMALL = [
@@ -141,7 +143,7 @@ def losses(records):
 
 def repeatable(records):
     """Without what depends on the clock."""
-    clock = ("tokens_per_s", "data_wait")
+    clock = ("tokens_per_s", "data_wait", "seconds")
     return [{key: record[key] for key in record if key not in clock} for record in records]
 
 
@@ -150,7 +152,12 @@ def steps_taken(out):
 
 
 def weights(out):
-    return load_file(out / "model" / "model.safetensors")
+    """As stored or, for a LoRA run, as `companion export` merges them."""
+    if not (out / "model" / "adapter_config.json").exists():
+        return load_file(out / "model" / "model.safetensors")
+    with tempfile.TemporaryDirectory() as folder:
+        export_hf(out, Path(folder), "float32")
+        return {k: w.clone() for k, w in load_file(Path(folder, "model.safetensors")).items()}
 
 
 def assert_close(ours, theirs, tolerance):

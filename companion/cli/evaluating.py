@@ -62,10 +62,12 @@ def evaluate(
 
     import_torch()
     from companion import inference
+    from companion.data.split import check_files
     from companion.data.tasks import read_tasks
 
     if kind == "text":
         source = open_source([file], documents, columns, encoding, skip_bad)
+        check_files(source)
         loaded = inference.load(model, device, dtype, attention=attention)
         scores = inference.evaluate_text(*loaded, source)
         return print(json.dumps(scores) if as_json else _text_report(scores))

@@ -149,18 +149,48 @@ class Prompts(Selection):
         return Prompt(self._read(number)[0].tolist(), *self.packed.task(number), (epoch, index))
 
 
+@dataclass(frozen=True)
+class Mix:
+    """Corpora that take turns. Each is shuffled, and runs out and starts again, by itself."""
+
+    corpora: list[Rows]
+    weights: list[float]  # in rows
+    held_out: dict[str, Rows]  # by the corpus's name
+
+    def __len__(self) -> int:
+        return sum(map(len, self.corpora))
+
+    def turn(self, place: int) -> tuple[Rows, int]:
+        """Whose turn this place is, and how many turns that corpus has had before."""
+        for i, rows in enumerate(self.corpora[:-1]):
+            share = self.weights[i] / sum(self.weights[i:])
+            turns = int(place * share)
+            if int((place + 1) * share) > turns:  # it would fall a whole row behind its share
+                return rows, turns
+            place -= turns  # the later corpora share out the places that are left
+        return self.corpora[-1], place
+
+    def row(self, index: int, epoch: int = 0) -> Any:
+        return shuffled_rows(self, epoch, range(index, index + 1))[0]
+
+    def first_prompt(self) -> list[int]:
+        return [*self.held_out.values(), *self.corpora][0].first_prompt()
+
+
 def shuffled_rows(rows: Rows, seed: int, places: range) -> list[Any]:
     """The rows at these places in an endless stream of shuffled epochs.
 
     Nothing is remembered between calls, so a run's step number is all that it needs to resume.
     """
-    return [
-        rows.row(int(_permutation(len(rows), seed, epoch)[place]), epoch)
-        for epoch, place in (divmod(place, len(rows)) for place in places)
-    ]
+    found = []
+    for place in places:
+        corpus, turn = rows.turn(place) if isinstance(rows, Mix) else (rows, place)
+        epoch, index = divmod(turn, len(corpus))
+        found.append(corpus.row(int(_permutation(len(corpus), seed, epoch)[index]), epoch))
+    return found
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=64)  # an epoch or two of each corpus
 def _permutation(length: int, seed: int, epoch: int) -> np.ndarray:
     # NumPy promises that RandomState, unlike its newer generators, never changes its numbers.
     return np.random.RandomState([seed, epoch]).permutation(length)

@@ -4,10 +4,12 @@ import math
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from companion.data.batches import Conversations, Pairs, Prompts, Row, Rows, Windows
+from companion.data.local import LocalFile
 from companion.data.packed import (
     CONVERSATION,
     FEWEST,
@@ -18,6 +20,8 @@ from companion.data.packed import (
     Packed,
     choose,
 )
+from companion.data.records import Preference, up_to
+from companion.data.sources import SAMPLE_CHARACTERS, Source
 from companion.errors import CompanionError
 from companion.recipe import Recipe
 
@@ -28,6 +32,16 @@ WANTED = {
     "pairs": 'This objective needs JSONL of {"prompt", "chosen", "rejected"}.',
     "prompts": 'GRPO needs JSONL of {"prompt"} or {"prompt", "answer"}.',
 }
+
+
+class Keys(NamedTuple):
+    """Held-out records: those held whole, and those that give a stretch."""
+
+    whole: np.ndarray
+    divided: np.ndarray
+
+
+NO_KEYS = Keys(np.empty(0, np.uint64), np.empty(0, np.uint64))
 
 
 def rows_for(
@@ -68,30 +82,54 @@ def held_apart(
     return rows, val_rows, test_rows
 
 
-def train_and_val(train: Packed, val: Packed | None, seq_len: int) -> tuple[Part, Part | None]:
+def train_and_val(
+    train: Packed, val: Packed | None, seq_len: int, key: str = "data.train", taken: Keys = NO_KEYS
+) -> tuple[Part, Part | None]:
     """Rows for training and validation. With no `val`, about a twentieth of `train` is held out,
     unless it has fewer than ten rows.
 
-    No record is on both sides. One that `val` shares with `train` is not trained on.
+    No record is on both sides. One that `val` shares with `train` is not trained on. `taken` is
+    what the other corpora of a mix hold out, and `key` names this one in an error.
     """
-    rows = _rows(train, seq_len, "data.train")
+    rows = _rows(train, seq_len, key)
     if val is not None and not is_a_copy(val, train):
         return _without(rows, train, shared(train, val)), _rows(val, seq_len, "data.val")
     if len(rows) < FEWEST:
-        return rows, None
+        copies = None if train.entries is None else np.isin(train.entries["key"], taken.whole)
+        return _without(rows, train, copies), None
     if train.entries is None:
         return rows.split(min(max(1, len(rows) // ONE_IN), MOST))
     if isinstance(rows, Windows):
-        return _hold_out_text(train, train.entries, seq_len)
+        return _hold_out_text(train, train.entries, seq_len, taken)
 
-    entries = train.entries.copy()
-    entries["kind"] = CONVERSATION  # a prompt may have been a line of text
-    held = choose(entries)[0][rows.chosen]
+    entries = _as_chosen(train, train.entries)
+    held = (choose(entries)[0] | np.isin(entries["key"], taken.whole))[rows.chosen]
     if not held.any():  # every held-out record is too long for a row, so choose among the rest
         held = choose(entries[rows.chosen])[0]
     if held.all() or not held.any():
         return rows, None
     return replace(rows, chosen=rows.chosen[~held]), replace(rows, chosen=rows.chosen[held])
+
+
+def held_out_keys(packs: Sequence[Packed], val: Packed | None) -> Keys:
+    """The records that any of these would hold out by itself, and those of `val`."""
+    whole, divided = [NO_KEYS.whole], [NO_KEYS.divided]
+    for packed in packs:
+        if packed.entries is not None and len(packed.entries):
+            is_whole, is_divided = choose(_as_chosen(packed, packed.entries))
+            whole.append(packed.entries["key"][is_whole])
+            divided.append(packed.entries["key"][is_divided])
+    if val is not None and val.entries is not None:
+        whole.append(val.entries["key"])
+    return Keys(np.concatenate(whole), np.concatenate(divided))
+
+
+def _as_chosen(packed: Packed, entries: np.ndarray) -> np.ndarray:
+    """In fine-tuning every record is a conversation, though a prompt may have been plain text."""
+    if packed.index["chat"]:
+        entries = entries.copy()
+        entries["kind"] = CONVERSATION
+    return entries
 
 
 def shared(train: Packed, val: Packed) -> np.ndarray | None:
@@ -107,9 +145,13 @@ def is_a_copy(val: Packed, train: Packed) -> bool:
     return both is not None and len(both) > 0 and bool(both.mean() > 0.8)
 
 
-def _hold_out_text(packed: Packed, entries: np.ndarray, seq_len: int) -> tuple[Part, Part | None]:
+def _hold_out_text(
+    packed: Packed, entries: np.ndarray, seq_len: int, taken: Keys
+) -> tuple[Part, Part | None]:
     spans = _spans(entries)
     whole, divided = choose(entries)
+    whole |= np.isin(entries["key"], taken.whole)
+    divided = (divided | np.isin(entries["key"], taken.divided)) & ~whole
     starts, lengths = spans[divided, :1], np.diff(spans[divided])
     spans[divided] = starts + (lengths * STRETCH).astype(int)
     rows = _windows_outside(spans[whole | divided], packed, len(packed), seq_len)
@@ -148,6 +190,21 @@ def _windows_outside(spans: np.ndarray, packed: Packed, stop: int, seq_len: int)
     gaps = np.concatenate([[0], spans.ravel(), [stop]]).reshape(-1, 2)
     text = Excerpt(packed, gaps.clip(max=stop))
     return Windows(text, seq_len, 0, len(text))
+
+
+def check_files(source: Source, reads: str = "text", key: str = "") -> None:
+    """Read a user's files, with no tokenizer, so that a mistake in them shows before a download.
+
+    Of a large source it reads the start of each file, and the rest is checked as it is packed.
+    """
+    files = [part for part in source.parts if isinstance(part, LocalFile)]
+    wanted = {"conversations": (list, Preference), "pairs": Preference}.get(reads, object)
+    found = 0
+    for file in files:
+        for record in up_to(SAMPLE_CHARACTERS // len(files), file.records(reads != "text")):
+            found += isinstance(record, wanted)  # type: ignore[arg-type]
+    if not found and len(files) == len(source.parts) and source.size < SAMPLE_CHARACTERS:
+        raise CompanionError(f"{key or source.name} holds no {reads}. {WANTED.get(reads, '')}")
 
 
 def left_out(packed: Packed, seq_len: int) -> list[str]:

@@ -22,6 +22,7 @@ from companion.files import drop_records_after, read_json, write_json, write_tex
 from companion.folders import new_folder
 from companion.launch.progress import follow_in_terminal
 from companion.launch.resume import (
+    bridge_schedules,
     check_data_is_elsewhere,
     check_folder,
     check_room,
@@ -29,17 +30,20 @@ from companion.launch.resume import (
     drop_damaged_checkpoints,
     extra_folders,
     has_begun,
+    is_longer,
+    keep_finished_model,
 )
 from companion.launch.torchrun import LOST, run_ranks
 from companion.launch.trackers import check_trackers, reporting
 from companion.processes import STOP_SIGNALS
-from companion.recipe import Recipe, load_recipe
-from companion.recipe.reading import recipe_as_yaml
-from companion.run import FORMAT_VERSION, LIVE_STATES, RunFolder
+from companion.recipe import Recipe
+from companion.recipe.reading import identity, recipe_as_yaml
+from companion.run import FORMAT_VERSION, LIVE_STATES, RunFolder, Taken
 from companion.tokenizer import save_tokenizer
 from companion.train.new_vocabulary import rows_to_train
 from companion.train.prepare import (
     check_backend,
+    check_data,
     check_model,
     open_sources,
     prepare,
@@ -52,6 +56,7 @@ from companion.train.starting_model import (
     hub_base,
     keep_code,
     model_config,
+    pinned_base,
     save_base,
     starting_dtype,
 )
@@ -113,26 +118,43 @@ def own_run(
     check_trackers(recipe)
     sources = open_sources(recipe)
     if not run.has_weights():
+        check_data(recipe, sources)
         check_model(recipe)
         if not (recipe.init_from or recipe.model.config):
             check_size(model_config(recipe))
 
+    is_new = not run.path.exists()
+    try:
+        return _train_in(run, recipe, sources, lambda: _watch(run, train, len(devices) > 1))
+    except Taken:
+        raise
+    except CompanionError:
+        if not run.launch_log.exists():  # or else a notebook has yet to read the reason there
+            run.forget_refused(with_folder=is_new)
+        raise
+
+
+def _train_in(
+    run: RunFolder, recipe: Recipe, sources: dict[str, Source], train: Callable[[], None]
+) -> str:
     with run.locked():
         if has_begun(run):
             check_same_run(run, recipe, sources)
-            if _is_done(run, recipe):
-                note(f"This run has already finished. Its model is in {run.model}.")
-                return "finished"
+            if run.read_status()["state"] == "finished" and run.model.exists():
+                if not is_longer(run, recipe):
+                    note(f"This run has already finished. Its model is in {run.model}.")
+                    return "finished"
+                keep_finished_model(run)
 
         run.stop_request.unlink(missing_ok=True)
         try:
             with StopRequests(run) as requests:
                 who = {"pid": os.getpid(), "host": socket.gethostname(), "started": time.time()}
-                run.write_status(state="preparing", error=None, **who)
+                run.write_status(state="preparing", error=None, recipe=identity(recipe), **who)
                 _prepare_folder(run, recipe, sources)
                 requests.save_first()
                 with reporting(run, recipe):
-                    _watch(run, train, name_the_rank=len(devices) > 1)
+                    train()
         except KeyboardInterrupt:
             run.write_status(state="stopped")
         except Exception as error:
@@ -140,12 +162,6 @@ def own_run(
                 run.write_status(state="failed", error=str(error))
             raise
         return run.read_status()["state"]
-
-
-def _is_done(run: RunFolder, recipe: Recipe) -> bool:
-    before = load_recipe(run.recipe)
-    same_length = (before.steps, before.epochs) == (recipe.steps, recipe.epochs)
-    return run.read_status()["state"] == "finished" and run.model.exists() and same_length
 
 
 def _prepare_folder(run: RunFolder, recipe: Recipe, sources: dict[str, Source]) -> None:
@@ -165,20 +181,22 @@ def _prepare_folder(run: RunFolder, recipe: Recipe, sources: dict[str, Source]) 
             format_version=FORMAT_VERSION,
             starting_weights=starting_weights(recipe),
             hub_base=hub_base(recipe),
+            pinned_base=pinned_base(recipe),
+            lengthened=None,
             token_rows=rows_to_train(recipe, prepared.tokenizer),
             base_dtype=starting_dtype(recipe),
         )
+    else:
+        bridge_schedules(run, recipe, start, prepared.steps)
     keep_code(run, recipe, start)
     run.write_status(reward=reward_fingerprint(recipe))
-    packs = {"train": prepared.train, "val": prepared.val}
     data = {
         key: {
             "fingerprint": sources[key].fingerprint,
             "packed": str(packed.folder),
             "revisions": packed.index.get("revisions", {}),
         }
-        for key, packed in packs.items()
-        if packed is not None
+        for key, packed in prepared.packs.items()
     }
     write_json(run.data, data)
     write_text(run.recipe, recipe_as_yaml(recipe))

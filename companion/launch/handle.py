@@ -3,22 +3,38 @@
 A `Run` watches, waits for or stops a trainer, from any process that can see its folder.
 """
 
+import os
+import re
 import shlex
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 from companion.console import note
 from companion.errors import CompanionError, TrainingFailed
-from companion.files import read_records
+from companion.files import cache_folder, read_records
 from companion.launch.progress import as_html, follow_in_notebook, follow_in_terminal, in_notebook
 from companion.launch.slurm.queue import JobWatcher
 from companion.processes import is_alive, start_detached
 from companion.recipe import load_recipe
-from companion.recipe.reading import as_overrides
+from companion.recipe.reading import as_overrides, identity
+from companion.recipe.schema import EMBEDDED_CORPORA
 from companion.run import LIVE_STATES, RunFolder
+
+GOES_ON = "The run goes on. Run this cell again to follow it, or stop it with Run({!r}).stop()."
+COURSE_MODEL = r"course/\w+/(tiny(?:-sft)?)/model"  # in the cache
+COURSE_LLAMA = Path(__file__).parents[1] / "course" / "mine" / "my_llama.py"
+
+
+class StoppedWatching(KeyboardInterrupt):
+    """It ends the cell, and Run All, like any interrupt. IPython shows its line and no more."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
 
 
 class Run:
@@ -27,6 +43,8 @@ class Run:
     def __init__(self, path: str | Path) -> None:
         self._folder = RunFolder(path)
         self._slurm = JobWatcher(self._folder)
+        self._made_folder = False
+        self._refusal: str | None = None  # kept here, since a refused run leaves no folder
         if self._folder.exists():
             self._folder.read_status()
         elif not self._folder.job():
@@ -39,6 +57,8 @@ class Run:
     @property
     def state(self) -> str:
         """One of preparing, running, finished, stopped, failed, killed and, on Slurm, queued."""
+        if self._refusal:
+            return "failed"
         if job := self._folder.job():
             return self._slurm.state(job)
         if self._folder.read_status()["state"] in LIVE_STATES and self._over():
@@ -57,16 +77,13 @@ class Run:
 
     def follow(self) -> None:
         """Show progress until the run ends. Interrupting this leaves the run going."""
-        try:
+        with self._watching():
             if in_notebook():
                 follow_in_notebook(self._folder, lambda: self.state, self._over)
             elif self._folder.job():
                 self._follow_each_start()
             else:
                 follow_in_terminal(self._folder, self._over)
-        except KeyboardInterrupt:
-            note("The run goes on. Use follow() to watch it again, or stop() to save and stop it.")
-            raise
         for line in dict.fromkeys(self._folder.launch_output().splitlines()):
             if line.startswith("Warning: "):
                 note(line)
@@ -74,12 +91,16 @@ class Run:
 
     def wait(self, timeout: float | None = None) -> Self:
         """Block until the run ends. If it failed, raise the failing rank's own error."""
-        self._until_over(timeout)
+        with self._watching():
+            self._until_over(timeout)
         job, state = self._folder.job(), self.state
         if job and state in ("failed", "killed"):
             raise TrainingFailed(self._slurm.why_it_failed(job))
         if state == "failed":
-            raise TrainingFailed(self._folder.read_status()["error"])
+            error = self._folder.read_status()["error"]
+            self._folder.forget_refused(self._made_folder)
+            self._refusal = None if self._folder.exists() else error
+            raise TrainingFailed(error)
         if state == "killed":
             raise TrainingFailed(
                 f"The trainer in {self.path} was killed. If nobody did that, the machine may be "
@@ -95,6 +116,18 @@ class Run:
             if job := self._folder.job():
                 self._folder.job_stop_request(job).unlink(missing_ok=True)
 
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        if self._refusal:
+            raise TrainingFailed(self._refusal)
+        try:
+            yield
+        except KeyboardInterrupt:
+            if in_notebook():
+                raise StoppedWatching(GOES_ON.format(_portable(str(self.path)))) from None
+            note("The run goes on. Use follow() to watch it again, or stop() to save and stop it.")
+            raise
+
     def _follow_each_start(self) -> None:
         """A Slurm job starts a new trainer after each requeue."""
         while not self._over():
@@ -108,6 +141,8 @@ class Run:
                 time.sleep(0.25)  # the trainer has ended, and the job is about to
 
     def _over(self) -> bool:
+        if self._refusal:
+            return True
         if job := self._folder.job():
             return not self._slurm.is_live(job)
         try:
@@ -141,23 +176,29 @@ def launch(
 ) -> Run:
     """Start or resume a run, print its shell command, and return without waiting for it.
 
+    If this very recipe is already training in `out`, that run is returned.
     Change the recipe as on the command line, `"model.dim=256"`, or by keyword, `steps=100` and
     `model={"dim": 256}`. `out` is `runs/` and the recipe's name unless you give it. `nproc` is
     one process for each GPU unless you give it.
     """
     overrides = (*overrides, *as_overrides(settings))
-    load_recipe(recipe, overrides)
+    wanted = identity(load_recipe(recipe, overrides))
     out = out or Path("runs", Path(recipe).stem)
     run = RunFolder(out)
     run.check_format()
-    run.logs.mkdir(parents=True, exist_ok=True)
-    run.refuse_if_live()
 
     arguments = ["train", str(recipe), *overrides, "--out", str(out)]
     arguments += [] if nproc is None else ["--nproc", str(nproc)]
     join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
-    print("$", join(["companion", *arguments]), flush=True)
+    command = join(["companion", *map(_portable, arguments)])
+    if run.exists() and run.read_status().get("recipe") == wanted and run.has_trainer():
+        print(command, flush=True)
+        return Run(out)
 
+    is_new = not run.path.exists()
+    run.logs.mkdir(parents=True, exist_ok=True)
+    run.refuse_if_live()
+    print(command, flush=True)
     before = run.started()
     trainer = start_detached([sys.executable, "-m", "companion", *arguments], run.launch_log)
 
@@ -166,5 +207,27 @@ def launch(
         time.sleep(0.05)
     output = run.launch_output()
     if run.started() == before and ("Error: " in output or not run.model.exists()):
+        if not run.has_trainer():
+            run.forget_refused(with_folder=is_new)
         raise CompanionError(output.removeprefix("Error: ").rpartition("\nError: ")[2].strip())
-    return Run(out)
+    launched = Run(out)
+    launched._made_folder = is_new
+    return launched
+
+
+def _portable(argument: str) -> str:
+    """The argument as it would work on another machine: from the lesson's folder, and by name."""
+    key, equals, value = argument.partition("=")
+    if not equals or not re.fullmatch(r"[\w.]+", key):
+        key, equals, value = "", "", argument
+    path, here = Path(value), Path.cwd()
+    if path == COURSE_LLAMA:
+        value = "course:my_llama"
+    elif path.is_relative_to(cache_folder()):
+        model = re.fullmatch(COURSE_MODEL, path.relative_to(cache_folder()).as_posix())
+        value = f"course:{model[1]}" if model else value
+    elif path.is_relative_to(here.parent) and len(here.parts) > 2:
+        value = os.path.relpath(path, here)
+        if value.partition(":")[0] in EMBEDDED_CORPORA:
+            value = f"./{value}"
+    return key + equals + value

@@ -4,14 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from companion.console import warn
+from companion.console import note, warn
 from companion.data.sources import Source
 from companion.errors import CompanionError
-from companion.files import read_json, read_records
-from companion.folders import damaged_file, set_aside
+from companion.files import link, read_json, read_records
+from companion.folders import LISTING, damaged_file, new_folder, not_ours, set_aside
+from companion.hub import find_base
 from companion.recipe import Recipe, load_recipe
 from companion.recipe.schema import split_reward
 from companion.run import RunFolder
+from companion.train.optimizers import learning_rate
 from companion.train.prepare import reward_fingerprint, starting_weights
 
 # These change how a run is carried out or recorded, and not what it learns.
@@ -60,12 +62,8 @@ def check_data_is_elsewhere(run: RunFolder, recipe: Recipe) -> None:
 
 def drop_damaged_checkpoints(run: RunFolder) -> None:
     """Go back to the newest checkpoint that is whole. The others are kept, under another name."""
-    file = damaged_file(run.base) if run.checkpoint_steps() and run.base.exists() else None
-    if file:
-        raise CompanionError(
-            f"{file} is missing or damaged, and every checkpoint builds on it. Put back a copy, or "
-            "start again in a new folder."
-        )
+    if run.checkpoint_steps() and run.base.exists():
+        find_base(run.base)  # which refuses one that is damaged
     damaged: list[Path] = []
     for step in reversed(run.checkpoint_steps()):
         file = damaged_file(run.checkpoint(step))
@@ -124,12 +122,12 @@ def check_same_run(run: RunFolder, recipe: Recipe, sources: Mapping[str, Source]
     changed = [
         f"{key} was {old[key]} and is now {new[key]}"
         for key in new
-        if old[key] != new[key] and not _harmless(key, before, old[key], new[key])
+        if old[key] != new[key] and not _harmless(key, old[key], new[key])
     ]
     fingerprints = {key: value["fingerprint"] for key, value in read_json(run.data).items()}
     changed += [
         f"the content of data.{key} has changed"
-        for key in ("train", "val")
+        for key in sorted({*fingerprints, *sources})
         if fingerprints.get(key) != (sources[key].fingerprint if key in sources else None)
     ]
     code = Path(recipe.model.code or "")
@@ -154,7 +152,7 @@ def check_same_run(run: RunFolder, recipe: Recipe, sources: Mapping[str, Source]
         )
 
 
-def _harmless(key: str, before: Recipe, old: Any, new: Any) -> bool:
+def _harmless(key: str, old: Any, new: Any) -> bool:
     if key in MAY_CHANGE or key in ("data.train", "data.val"):  # data is compared by content
         return True
     if key == "model.code":  # so is code
@@ -164,8 +162,37 @@ def _harmless(key: str, before: Recipe, old: Any, new: Any) -> bool:
     if key == "grpo.reward" and old and new:
         (was, function), (_, same) = split_reward(old), split_reward(new)
         return function == same and Path(was).is_absolute() and not Path(was).exists()
-    if key in ("steps", "epochs") and old and new and new > old:
-        # A run may grow if its length had no say in the learning rates that it has used.
-        flat = before.schedule == "constant" and not 0 < before.warmup < 1
-        return flat or before.decay_steps is not None
-    return False
+    return key in ("steps", "epochs", "decay_steps") and bool(old and new) and new > old
+
+
+def is_longer(run: RunFolder, recipe: Recipe) -> bool:
+    """Of a recipe that has passed `check_same_run`."""
+    before = load_recipe(run.recipe)
+    return (before.steps, before.epochs) != (recipe.steps, recipe.epochs)
+
+
+def keep_finished_model(run: RunFolder) -> None:
+    """Before a finished run goes on. The files get second names, so nothing is copied."""
+    if not run.checkpoint_steps():
+        raise CompanionError(
+            f"{run.path} has no checkpoint left, so the optimizer's state is gone and it cannot go "
+            f"on. For a new run from its weights, choose a new folder, with init_from={run.path}."
+        )
+    kept = run.earlier / run.checkpoint(run.read_status()["steps"]).name
+    if not kept.exists():
+        with new_folder(kept) as draft:
+            for file in set(run.model.iterdir()) - set(not_ours(run.model)):
+                if file.name != LISTING:
+                    link(file, draft / file.name)
+    note(f"The run goes on for longer. Its finished model is kept in {kept}.")
+
+
+def bridge_schedules(run: RunFolder, recipe: Recipe, start: int, steps: int) -> None:
+    """A longer run has other rates. Note where this one had got to, for `learning_rate`."""
+    status = run.read_status()
+    was = load_recipe(run.recipe)
+    if (status["steps"], was.decay_steps) == (steps, recipe.decay_steps):
+        return
+    used = learning_rate(was, start, status["steps"], status.get("lengthened"))
+    if used != learning_rate(recipe, start, steps):
+        run.write_status(lengthened={"step": start, "lr": used})

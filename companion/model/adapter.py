@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from companion.errors import CompanionError
 from companion.files import read_json, write_json
-from companion.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from companion.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_hub_name
 from companion.model.lora import adapters
 from companion.model.parts import EMBEDDING, HEAD, layer_of
 from companion.model.reward import RewardModel
@@ -49,7 +49,7 @@ def save_adapter(model: nn.Module, folder: str | Path, base: str | Path) -> None
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if scores else "CAUSAL_LM",
-        "base_model_name_or_path": str(base),
+        **naming(base),
         "r": first.lora_A.out_features,
         "lora_alpha": first.alpha,
         "lora_dropout": first.dropout.p,
@@ -68,6 +68,14 @@ def save_adapter(model: nn.Module, folder: str | Path, base: str | Path) -> None
     write_json(folder / ADAPTER_CONFIG, config)
     save_file(weights, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
     shutil.copymode(folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS)
+
+
+def naming(base: str | Path) -> dict[str, str | None]:
+    """How peft's config names a folder, a hub model, or one commit of it: `owner/name@commit`."""
+    name, _, commit = str(base).partition("@")
+    if isinstance(base, str) and commit and is_hub_name(name):
+        return {"base_model_name_or_path": name, "revision": commit}
+    return {"base_model_name_or_path": str(base), "revision": None}
 
 
 def _key_of(model: nn.Module, name: str) -> str:

@@ -26,6 +26,7 @@ from companion.hub import (
     ADAPTER_WEIGHTS,
     OWN_WEIGHTS,
     base_of,
+    find_base,
     find_config,
     find_model,
 )
@@ -244,7 +245,7 @@ def _read_weights(folder: Path, dtype: torch.dtype | None) -> dict[str, Tensor]:
     if not base:
         return read_tensors(folder, dtype)
     dtype = dtype or torch.float32
-    weights = read_tensors(find_model(base), dtype)
+    weights = read_tensors(find_base(base), dtype)
     merge_adapter(weights, folder, read_tensors(folder, torch.float32))
     return {key: weight.to(dtype) for key, weight in weights.items()}
 

@@ -14,6 +14,7 @@ from charset_normalizer import from_path
 from pydantic import ValidationError
 
 from companion.errors import CompanionError, did_you_mean
+from companion.files import digest
 from companion.recipe.schema import (
     CODE_FILE,
     EMBEDDED_CORPORA,
@@ -90,6 +91,11 @@ def recipe_as_yaml(recipe: Recipe) -> str:
     unused = {"dpo", "grpo"} - {recipe.objective} | (set() if recipe.lora.rank else {"lora"})
     settings = recipe.model_dump(exclude=unused, exclude_none=True)
     return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+
+
+def identity(recipe: Recipe) -> str:
+    """The same for two recipes only if every setting is."""
+    return digest(recipe.settings())
 
 
 def as_overrides(settings: dict[str, Any]) -> list[str]:
@@ -185,7 +191,7 @@ def _make_way(builtin: dict[str, Any], given: dict[str, Any]) -> None:
     """A built-in setting gives way to what the user asked for."""
     if "data.train" in given or given.get("data.split"):
         builtin.pop("data.val", None)
-    if given.get("data.val"):
+    if given.get("data.val") or given.get("data.weights"):
         builtin.pop("data.split", None)
     if "model.dim" in given:
         builtin.pop("model.hidden_dim", None)

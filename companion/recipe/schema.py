@@ -78,6 +78,7 @@ Devices = Annotated[
     Literal["auto", "cpu", "cuda", "mps"] | list[Interval], BeforeValidator(_gpu_numbers)
 ]
 Shares = Annotated[list[Amount], Field(min_length=1, max_length=3), BeforeValidator(_numbers)]
+Weights = Annotated[list[Positive], BeforeValidator(_numbers)]
 Trackers = Annotated[list[Literal["tensorboard", "wandb", "swanlab"]], BeforeValidator(_words)]
 
 
@@ -93,6 +94,8 @@ class Section(BaseModel):
 class DataSettings(Section):
     train: Names
     """A file, folder, glob, hub data set or embedded corpus, or a list of them."""
+    weights: Weights | None = None
+    """Each corpus's share of the trained tokens, as in `[0.8,0.2]`. If unset, its size decides."""
     val: Names | None = None
     """Validation data. If unset, a twentieth of `data.train` is held out."""
     split: Shares | None = None
@@ -236,7 +239,7 @@ class Recipe(Section):
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the rate falls after the warm-up: `cosine`, `linear` or `constant`."""
     decay_steps: Count | None = None
-    """The step at which the rate reaches `min_lr`. If set, a run may later be given more steps."""
+    """The step at which the rate reaches `min_lr`. If unset, the last."""
     weight_decay: Amount = 0.1
     """Applied to matrices, and not to the norms' gains."""
     grad_clip: Amount = 1.0
@@ -317,6 +320,18 @@ class Recipe(Section):
                 "Muon needs whole matrices, and DeepSpeed flattens them. Use optimizer=adamw, or "
                 "backend=fsdp"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_mix(self) -> Self:
+        weights, names = self.data.weights, self.data.train
+        if weights is not None and len(weights) != len(names):
+            raise ValueError(
+                f"data.weights has {len(weights)} numbers, and data.train names {len(names)} "
+                "corpora. Give one for each, as in data.train=[a.txt,b.txt] data.weights=[0.8,0.2]"
+            )
+        if weights and self.data.split:
+            raise ValueError("with data.weights each corpus holds out its own, so drop data.split")
         return self
 
     @model_validator(mode="after")

@@ -8,7 +8,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from companion.errors import CompanionError
-from companion.hub import base_of, find_config, find_model, find_tokenizer
+from companion.hub import base_of, find_base, find_config, find_model, find_tokenizer
 from companion.inference.loading import check_vocabulary
 from companion.model import LlamaConfig
 from companion.model.embeddings import BY_TOKEN, embedding_rows, with_new_rows
@@ -91,7 +91,7 @@ def rows_to_train(recipe: Recipe, tokenizer: Tokenizer) -> list[int]:
 def _tables(name: str) -> list[Tensor]:
     """A model's embedding and head, of any architecture, read without the rest."""
     folder = find_model(name)
-    folder = find_model(base_of(folder) or folder)
+    folder = find_base(base_of(folder) or folder)
     found: dict[str, Tensor] = {}
     for file in weight_files(folder):
         if file.suffix != ".safetensors":

@@ -16,17 +16,30 @@ from companion.recipe import Recipe
 State = dict[str, Tensor]  # of one weight: for AdamW, `step`, `exp_avg` and `exp_avg_sq`
 
 
-def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
-    """Up in a straight line, then down to `min_lr`. `step` counts from 1 to `steps`."""
-    length = recipe.decay_steps or steps
+def learning_rate(
+    recipe: Recipe, step: int, steps: int, lengthened: Mapping[str, float] | None = None
+) -> float:
+    """Up in a straight line, then down to `min_lr`. `step` counts from 1 to `steps`.
+
+    A run that was `lengthened` at some `step` and `lr` goes up and down again from there. The
+    fewer steps it has gained, the lower its new peak, since it has less time to settle.
+    """
+    length, first, peak = recipe.decay_steps or steps, 0.0, recipe.lr
+    start = int(lengthened["step"]) if lengthened and lengthened["step"] <= step else 0
+    step, length = step - start, length - start
     warmup = int(recipe.warmup * length if recipe.warmup < 1 else recipe.warmup)
+    if lengthened and start:
+        first = lengthened["lr"]
+        peak = max(first, recipe.lr * min(1, length / start))
+        warmup = max(1, min(warmup, length // 2))
+
     if step <= warmup:
-        return recipe.lr * step / warmup
+        return first + (peak - first) * step / warmup
     if recipe.schedule == "constant":
         return recipe.lr
     done = min(1.0, (step - 1 - warmup) / max(1, length - warmup))
     left = 1 - done if recipe.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
-    return recipe.min_lr + left * (recipe.lr - recipe.min_lr)
+    return recipe.min_lr + left * (peak - recipe.min_lr)
 
 
 def weight_groups(

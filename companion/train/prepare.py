@@ -1,5 +1,6 @@
 """Everything that happens once, before the ranks start: download, tokenize, pack and check."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,15 +8,17 @@ import torch
 from filelock import FileLock
 
 from companion.console import note, warn
+from companion.data.batches import Mix, Rows
+from companion.data.mix import all_rows, corpus_names
 from companion.data.pack import READER_VERSION, pack
 from companion.data.packed import INDEX, Packed, for_a_tokenizer
 from companion.data.sources import Source
-from companion.data.split import Bins, is_a_copy, left_out, rows_for, shared
+from companion.data.split import Bins, check_files, is_a_copy, left_out, shared
 from companion.device import pick_dtype
 from companion.errors import CompanionError
 from companion.files import cache_folder, digest, file_digest, read_json
 from companion.folders import new_folder
-from companion.hub import find_model, tokenizer_of_config
+from companion.hub import find_model, is_hub_name, tokenizer_of_config
 from companion.model.folder import weight_files
 from companion.recipe import Recipe
 from companion.recipe.schema import DEFAULT_VOCAB_SIZE, OBJECTIVES, split_reward
@@ -34,18 +37,34 @@ MANY_REPEATS = 4
 @dataclass(frozen=True)
 class Prepared:
     tokenizer: Tokenizer
-    train: Packed
-    val: Packed | None
+    packs: dict[str, Packed]  # with the keys of `open_sources`
     steps: int
+
+    @property
+    def train(self) -> Packed:
+        return self.packs["train"]
 
 
 def open_sources(recipe: Recipe) -> dict[str, Source]:
-    names = {"train": recipe.data.train, "val": recipe.data.val}
+    """`train` and any `val`. In a mix, `train` is the first corpus, and `train.1` the next."""
+    names = {"train": recipe.data.train}
+    if recipe.data.weights:
+        names = {f"train.{i}" if i else "train": [n] for i, n in enumerate(recipe.data.train)}
+    if recipe.data.val:
+        names["val"] = recipe.data.val
+    return {key: open_source(recipe, value) for key, value in names.items()}
+
+
+def open_source(recipe: Recipe, names: list[str]) -> Source:
     reads = OBJECTIVES[recipe.objective].reads
-    form = reads if reads in ("pairs", "prompts") else None
-    return {
-        key: Source.from_recipe(value, recipe.data, form) for key, value in names.items() if value
-    }
+    return Source.from_recipe(names, recipe.data, reads if reads in ("pairs", "prompts") else None)
+
+
+def check_data(recipe: Recipe, sources: dict[str, Source]) -> None:
+    """Where a model may have to be downloaded, first see that the user's files can be read."""
+    if any(map(is_hub_name, filter(None, [recipe.init_from, recipe.model.config]))):
+        for key, source in sources.items():
+            check_files(source, OBJECTIVES[recipe.objective].reads, f"data.{key}")
 
 
 def check_model(recipe: Recipe, tokenizer: Tokenizer | None = None) -> None:
@@ -131,56 +150,86 @@ def prepare(recipe: Recipe, sources: dict[str, Source], resumed: RunFolder | Non
     packs = {}
     for key, source in sources.items():
         source.pin(earlier.get(key, {}).get("revisions", {}))
-        limit = recipe.data.max_tokens if key == "train" else MOST_VAL_TOKENS
         folder = _still_there(earlier.get(key, {}).get("packed"))
-        folder = folder or pack(source, tokenizer, chat, limit).folder
+        folder = folder or pack(source, tokenizer, chat, _most_tokens(recipe, key)).folder
         packs[key] = packed_for(resumed, folder)
-    train, val = packs["train"], packs.get("val")
-    rows, val_rows, _ = rows_for(recipe, train, val)
+    rows, val_rows, _ = all_rows(recipe, packs)
     steps = recipe.total_steps(len(rows))
     if recipe.warmup > (recipe.decay_steps or steps):
         raise CompanionError(
             f"warmup={recipe.warmup:g} is longer than the run, which has {steps} steps. Lower it."
         )
 
-    repeats = steps * recipe.batch_size / len(rows)
+    corpora = {"Data": (rows, 1.0)}  # each with its share of the rows
+    if isinstance(rows, Mix):
+        shares = [weight / sum(rows.weights) for weight in rows.weights]
+        each = zip(rows.corpora, shares, strict=True)
+        corpora = dict(zip(corpus_names(recipe.data.train), each, strict=True))
+    for key, (name, (corpus, share)) in zip(packs, corpora.items(), strict=False):
+        _describe(recipe, name, packs[key], corpus, steps, share)
+        if len(packs[key]) >= (_most_tokens(recipe, key) or float("inf")):
+            note(f"Reading stopped at data.max_tokens={recipe.data.max_tokens:,}.")
+    for key, packed in packs.items():
+        for finding in left_out(packed, recipe.seq_len):
+            warn(f"in data.{key}, {finding}")
+        if recipe.grpo.reward:
+            check_answers(recipe.grpo.reward, packed, f"data.{key}")
+    if "val" in packs:
+        _describe_overlap(packs["train"], packs["val"])
+    if isinstance(rows, Mix):
+        for name in corpora.keys() - rows.held_out.keys():
+            warn(f"{name} is too small to hold any of it out, so it has no val_loss.")
+    elif val_rows is None and not recipe.data.split:
+        warn("there is too little data to hold any out, so no val_loss will be measured.")
+    if chat and not recipe.init_from:
+        warn("with no init_from, fine-tuning starts from random weights.")
+    return Prepared(tokenizer, packs, steps)
+
+
+def _most_tokens(recipe: Recipe, key: str) -> int | None:
+    """The corpora of a mix share `data.max_tokens` by their weights."""
+    limit, weights = recipe.data.max_tokens, recipe.data.weights
+    if key == "val":
+        return MOST_VAL_TOKENS
+    if limit and weights:
+        return math.ceil(limit * weights[int(key.partition(".")[2] or 0)] / sum(weights))
+    return limit
+
+
+def _describe(
+    recipe: Recipe, name: str, packed: Packed, rows: Rows, steps: int, share: float
+) -> None:
+    taken = share * recipe.batch_size
+    repeats = steps * taken / len(rows)
     note(
-        f"Data: {len(train):,} tokens, {len(rows):,} rows to train on. "
-        f"{steps:,} steps of {recipe.batch_size} rows make {repeats:.2f} epochs."
+        f"{name}: {len(packed):,} tokens, {len(rows):,} rows to train on. "
+        f"{steps:,} steps of {round(taken, 2):g} rows make {repeats:.2f} epochs."
     )
     if isinstance(rows, Bins):
         note(
             f"They hold {len(rows.conversations):,} conversations, and {rows.padding:.1%} padding."
         )
-    if len(train) >= (recipe.data.max_tokens or float("inf")):
-        note(f"Reading stopped at data.max_tokens={recipe.data.max_tokens:,}.")
-    for key, packed in (("data.train", train), ("data.val", val)):
-        for finding in left_out(packed, recipe.seq_len) if packed else []:
-            warn(f"in {key}, {finding}")
-        if packed and recipe.grpo.reward:
-            check_answers(recipe.grpo.reward, packed, key)
     if repeats > MANY_REPEATS:
         warn(
-            f"the data has only {len(train):,} tokens, and this run repeats it {repeats:,.0f} "
-            "times. The model will learn it by heart. Add data, or take fewer steps."
+            f"{name if recipe.data.weights else 'the data'} has only {len(packed):,} tokens, and "
+            f"this run repeats it {repeats:,.0f} times. The model will learn it by heart. Add "
+            "data, or take fewer steps."
         )
-    if val and is_a_copy(val, train):
+
+
+def _describe_overlap(train: Packed, val: Packed) -> None:
+    if is_a_copy(val, train):
         warn(
             "data.val is data.train, or most of it, so it cannot show how the model does on new "
             "data. It is ignored, and a part of data.train is held out."
         )
-    elif val:
+    else:
         both = shared(train, val)
         if both is not None and both.any():
             note(
                 f"{both.sum():,} records of data.train are in data.val too, so they are not "
                 "trained on."
             )
-    if val_rows is None and not recipe.data.split:
-        warn("there is too little data to hold any out, so no val_loss will be measured.")
-    if chat and not recipe.init_from:
-        warn("with no init_from, fine-tuning starts from random weights.")
-    return Prepared(tokenizer, train, val, steps)
 
 
 def _still_there(recorded: str | None) -> Path | None:
@@ -216,6 +265,8 @@ def tokenizer_for(recipe: Recipe, sources: dict[str, Source]) -> Tokenizer:
 def _trained_tokenizer(recipe: Recipe, sources: dict[str, Source]) -> Path:
     """It learns nothing from what will be held out."""
     source, val, shares = sources["train"], sources.get("val"), recipe.data.split
+    if recipe.data.weights:  # it learns from every corpus, and each holds out a part
+        source, val = open_source(recipe, recipe.data.train), None
     holds_out = not shares and (val is None or val.fingerprint == source.fingerprint)
     vocab_size, kind = recipe.model.vocab_size or DEFAULT_VOCAB_SIZE, recipe.tokenizer_kind
     key = digest(READER_VERSION, source.fingerprint, vocab_size, kind, holds_out)

@@ -7,19 +7,17 @@ import traceback
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
 
 import torch
 
 from companion.data.batches import Rows
-from companion.data.split import rows_for
+from companion.data.mix import all_rows
 from companion.device import take_device
 from companion.errors import CompanionError, first_line
 from companion.files import read_json, write_json
 from companion.model import save_model
 from companion.model.adapter import save_adapter
 from companion.model.code import describe_crash
-from companion.model.lora import merged
 from companion.recipe import Recipe, load_recipe
 from companion.recipe.schema import BACKENDS, OBJECTIVES
 from companion.run import RunFolder
@@ -31,7 +29,7 @@ from companion.train.objectives.next_token import NextToken
 from companion.train.optimizers import learning_rate
 from companion.train.prepare import packed_for
 from companion.train.recorder import Recorder
-from companion.train.starting_model import base_name, load_saved, model_at
+from companion.train.starting_model import load_saved, model_at
 
 LOST = (
     "It lost its connection to another rank, which the launcher's own output names. If nobody "
@@ -83,13 +81,12 @@ def _train(run: RunFolder, recipe: Recipe, devices: list[torch.device], rank: in
     name = "single" if rank is None else recipe.backend_for(len(devices))
     backend = make_backend(name, objective, devices[rank or 0])
 
-    if recipe.lora.rank:
-        write_adapter = partial(save_adapter, base=base_name(run))
-        recorder = Recorder(run, backend, steps, _save_merged, write_adapter, test_rows)
-    else:
-        recorder = Recorder(run, backend, steps, save_model, None, test_rows)
+    write = save_adapter if recipe.lora.rank else save_model
+    recorder = Recorder(run, backend, steps, write, test_rows)
     recorder.begin(devices, parameters=parameters, trained_parameters=trained)
-    rate = partial(learning_rate, recipe, steps=last)
+    rate = partial(
+        learning_rate, recipe, steps=last, lengthened=run.read_status().get("lengthened")
+    )
     for step in train(objective, backend, steps, rate, recipe.seed):
         recorder.after(step)
         if recorder.was_stopped:
@@ -113,11 +110,7 @@ def load_rows(run: RunFolder, recipe: Recipe) -> tuple[Rows, Rows | None]:
 def _all_rows(run: RunFolder, recipe: Recipe) -> tuple[Rows, Rows | None, Rows | None]:
     recorded = read_json(run.data).items()
     packed = {key: packed_for(run, Path(value["packed"])) for key, value in recorded}
-    return rows_for(recipe, packed["train"], packed.get("val"))
-
-
-def _save_merged(model: Any, folder: Path) -> None:
-    save_model(merged(model), folder)
+    return all_rows(recipe, packed)
 
 
 def _explain(error: Exception) -> str:

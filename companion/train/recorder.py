@@ -16,10 +16,18 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from companion.data.batches import Rows
+from companion.data.batches import IGNORE, Mix, Rows
+from companion.data.mix import corpus_names
 from companion.device import describe
 from companion.errors import CompanionError, TrainingFailed, first_line
-from companion.files import append_record, draft_of, flush_to_disk, read_records, write_json
+from companion.files import (
+    append_record,
+    draft_of,
+    flush_to_disk,
+    read_json,
+    read_records,
+    write_json,
+)
 from companion.folders import new_folder, remove_folder
 from companion.model.parts import evaluating
 from companion.run import RunFolder
@@ -27,11 +35,12 @@ from companion.tokenizer import save_tokenizer
 from companion.train.backends import Backend
 from companion.train.backends.state import load_state, save_state
 from companion.train.loop import Step
+from companion.train.starting_model import base_name
 from companion.train.tuned import uncompiled
 
 NOTABLE_WAIT = 0.2  # the share of the time spent waiting for data that is worth a mention
 
-Writer = Callable[[Any, Path], None]  # saves a model into a folder
+TOTALS = "totals.json"  # in a checkpoint: the tokens and the seconds of training so far
 
 
 @dataclass
@@ -39,8 +48,7 @@ class Recorder:
     run: RunFolder
     backend: Backend
     steps: range  # those that are left to take
-    write_model: Writer
-    write_adapter: Writer | None  # with LoRA, a checkpoint holds only the adapter
+    write: Callable[..., None]  # saves a model into a folder or, with LoRA, only its adapter
     test_rows: Rows | None
     unlogged: list[Step] = field(default_factory=list)
     was_stopped: bool = False
@@ -48,6 +56,10 @@ class Recorder:
     def __post_init__(self) -> None:
         self.objective, self.recipe = self.backend.objective, self.backend.recipe
         self.start, self.last = self.steps.start - 1, self.steps.stop - 1
+        self.totals: dict[str, float] = {"tokens": 0, "seconds": 0}
+        if self.start:
+            file = self.run.checkpoint(self.start) / TOTALS
+            self.totals = read_json(file) if file.exists() else {}
 
     def begin(self, devices: list[torch.device], **about: Any) -> None:
         """Resume the optimizer, say in `env.json` what really runs, and validate a new model."""
@@ -62,6 +74,8 @@ class Recorder:
             load_state(self.backend, self.run.checkpoint(self.start))
         if self.backend.rank == 0:
             about["dtype"] = str(about["dtype"]).removeprefix("torch.")
+            if self.recipe.objective in ("pretrain", "sft") and self._validated():
+                about["val_bytes_per_token"] = self._bytes_per_token()
             write_json(self.run.env, _environment(devices) | about)
             progress = {"step": self.start, "first_step": self.start, "steps": self.last}
             self.run.write_status(state="running", training_since=time.time(), **progress)
@@ -81,8 +95,11 @@ class Recorder:
         measured |= measurements(self.backend)
         validation = self._validate(number) if self._is_due(recipe.eval_every, number) else {}
         self.unlogged.append(step)
+        if self.totals:
+            self.totals["tokens"] += round(step.tokens)
+            self.totals["seconds"] += step.seconds
         if validation or number == 1 or self._is_due(recipe.log_every, number):
-            self._log(number, measured | _speed(self.unlogged) | validation)
+            self._log(number, measured | _speed(self.unlogged) | self.totals | validation)
             self.unlogged.clear()
         if stopping or number == self.last or self._is_due(recipe.save_every, number):
             self._checkpoint(number)
@@ -92,11 +109,9 @@ class Recorder:
             if self.backend.rank == 0:
                 self.run.write_status(state="stopped")
         elif model := self.backend.whole_model():
-            if self.write_adapter:
-                with self._model_folder(self.run.adapter) as draft:
-                    self.write_adapter(model, draft)
-            with self._model_folder(self.run.model) as draft:
-                self.write_model(model, draft)
+            if self.recipe.lora.rank:
+                self._save(model, self.run.adapter)
+            self._save(model, self.run.model)
             self.run.write_status(state="finished")
 
     def _is_due(self, every: int, step: int) -> bool:
@@ -110,18 +125,50 @@ class Recorder:
 
     def _validate(self, step: int) -> dict[str, float]:
         measured = {}
-        held_out = {"val_": self.objective.val_rows}
-        if step == self.last:
-            held_out["test_"] = self.test_rows
         with evaluating(self.backend.model), uncompiled():
-            for prefix, rows in held_out.items():
-                if rows:
-                    measured[f"{prefix}loss"] = mean_loss(self.backend, rows)
-                    measured |= measurements(self.backend, prefix)
+            if self._validated():
+                measured |= self._val_losses()
+            if step == self.last and self.test_rows:
+                measured["test_loss"] = mean_loss(self.backend, self.test_rows)
+                measured |= measurements(self.backend, "test_")
             self._stop_unless_finite("validation loss", measured.get("val_loss", 0.0), step)
             if model := self.backend.whole_model():
                 append_record(self.run.samples, {"step": step, **self.objective.sample(model)})
         return measured
+
+    def _validated(self) -> list[tuple[Rows, float]]:
+        """The rows that `val_loss` is taken over, with their shares. A mix has several."""
+        mix, weights = self.objective.train_rows, self.recipe.data.weights
+        if self.objective.val_rows:
+            return [(self.objective.val_rows, 1.0)]
+        if not (isinstance(mix, Mix) and weights):
+            return []
+        weight_of = dict(zip(corpus_names(self.recipe.data.train), weights, strict=True))
+        total = sum(weight_of[name] for name in mix.held_out)
+        return [(rows, weight_of[name] / total) for name, rows in mix.held_out.items()]
+
+    def _val_losses(self) -> dict[str, float]:
+        mix = self.objective.train_rows
+        corpora = mix.held_out if isinstance(mix, Mix) else {}
+        each = {f"val_loss/{name}": mean_loss(self.backend, rows) for name, rows in corpora.items()}
+        if self.objective.val_rows:
+            measurements(self.backend)  # forget those of the corpora
+            loss = mean_loss(self.backend, self.objective.val_rows)
+        else:
+            shares = zip(self._validated(), each.values(), strict=True)
+            loss = sum(share * own_loss for (_, share), own_loss in shares)
+        return {"val_loss": loss} | each | measurements(self.backend, "val_")
+
+    def _bytes_per_token(self) -> float:
+        """Of the validated targets. It turns `val_loss` into bits per byte, for any tokenizer."""
+        tokenizer, mean = self.objective.tokenizer, 0.0
+        not_text = {tokenizer.eos_id, *tokenizer.prefix_ids}  # as in `companion eval`
+        for rows, share in self._validated():
+            batches = self.objective.held_out_batches(rows, 0, 1)
+            targets = torch.cat([batch.targets[batch.targets != IGNORE] for batch in batches])
+            text = [token for token in targets.tolist() if token not in not_text]
+            mean += share * sum(len(tokenizer.token_bytes(t)) for t in text) / len(targets)
+        return mean
 
     def _checkpoint(self, step: int) -> None:
         """A checkpoint is a model folder, or with LoRA an adapter, and the optimizer's state."""
@@ -136,9 +183,7 @@ class Recorder:
                 f"{self._what_is_kept()} Try a lower lr."
             )
         flush_to_disk(self.run.metrics)
-        with self._model_folder(path) as draft:
-            (self.write_adapter or self.write_model)(model, draft)
-            save_state(self.backend, draft)
+        self._save(model, path, with_state=True)
         self.run.write_status(step=step)
         self._delete_old_checkpoints()
 
@@ -166,10 +211,15 @@ class Recorder:
             return f"The last good checkpoint is {self.run.checkpoint(steps[-1])}."
         return "No checkpoint had been saved yet."
 
-    @contextmanager
-    def _model_folder(self, path: Path) -> Iterator[Path]:
+    def _save(self, model: Any, path: Path, with_state: bool = False) -> None:
         with self._saving(path), new_folder(path) as draft:
-            yield draft
+            if self.recipe.lora.rank:
+                self.write(model, draft, base_name(self.run, path))
+            else:
+                self.write(model, draft)
+            if with_state:
+                write_json(draft / TOTALS, self.totals)
+                save_state(self.backend, draft)
             save_tokenizer(self.objective.tokenizer, draft)
 
     @contextmanager

@@ -11,14 +11,16 @@ from torch import nn
 
 from companion.console import note, warn
 from companion.errors import CompanionError
+from companion.files import link, write_json
 from companion.hub import base_of, find_model, is_hub_name
 from companion.inference.loading import check_vocabulary
 from companion.model import Llama, LlamaConfig, save_model
 from companion.model.adapter import restore_adapter
 from companion.model.bnb import bitsandbytes, quantize_blocks
 from companion.model.code import Code, read_code, remember_as_trained
-from companion.model.config import stretched
+from companion.model.config import stretched, to_transformers
 from companion.model.folder import (
+    INDEX,
     code_of,
     is_reward_model,
     load_config,
@@ -27,6 +29,7 @@ from companion.model.folder import (
     read_tensors,
     shapes_only,
     stored_dtype,
+    weight_files,
 )
 from companion.model.lora import add_lora, merged
 from companion.model.parts import blocks_of, freeze_except, is_in_a_block, tables_of
@@ -216,13 +219,49 @@ def model_at(step: int, run: RunFolder, recipe: Recipe, tokenizer: Tokenizer) ->
     return model, parameters
 
 
-def base_name(run: RunFolder) -> str | Path:
-    """The model that a run's adapter tells peft to load."""
-    return run.read_status().get("hub_base") or run.base
+def base_name(run: RunFolder, adapter: Path) -> str | Path:
+    """The model that one of a run's adapters tells peft to load.
+
+    Transformers reads from there when to stop writing, so `model/` always names the run's own.
+    """
+    status = run.read_status()
+    if adapter == run.model or not status.get("hub_base"):
+        return run.base
+    return status.get("pinned_base") or status["hub_base"]
+
+
+def linked_weights(recipe: Recipe) -> list[Path]:
+    """The files of `init_from`, if the run starts from just those weights and can link to them."""
+    changes = (recipe.lora.quantize, recipe.tokenizer, recipe.objective == "reward")
+    if not (recipe.keeps_base and recipe.init_from) or any(changes) or starting_code(recipe):
+        return []
+    folder = find_model(recipe.init_from)
+    files = weight_files(folder)
+    if base_of(folder) or files[0].suffix != ".safetensors":
+        return []
+    return files if files[0].name == "model.safetensors" else [*files, folder / INDEX]
+
+
+def pinned_base(recipe: Recipe) -> str | None:
+    """`owner/name@commit`, where those files are the hub's."""
+    files = linked_weights(recipe)
+    is_on_hub = files and is_hub_name(recipe.init_from or "")
+    return f"{recipe.init_from}@{files[0].parent.name}" if is_on_hub else None
+
+
+def link_weights(recipe: Recipe, folder: Path) -> None:
+    """The hub's cache never changes a file, so a pointer will do. A user's file may be deleted or
+    replaced, so it gets a second name, which keeps it and takes no room."""
+    for file in linked_weights(recipe):
+        link(file, folder / file.name, symbolic=bool(pinned_base(recipe)))
 
 
 def save_base(recipe: Recipe, tokenizer: Tokenizer, folder: Path) -> None:
     """Keep the starting weights, which LoRA, DPO and GRPO need for as long as the run lasts."""
+    if linked_weights(recipe):
+        config = to_transformers(model_config(recipe, tokenizer))
+        write_json(folder / "config.json", config | {"dtype": "float32"})
+        return link_weights(recipe, folder)
     model = new_model(recipe, tokenizer)
     if recipe.lora.quantize:  # rounding them a second time changes nothing
         quantize_blocks(model)

@@ -15,8 +15,15 @@ from companion.hub import TOKEN_WITHHELD, base_of, find_model, withholds_token
 from companion.inference.gguf_file import PRECISIONS, check_range, write_gguf
 from companion.inference.loading import check_vocabulary
 from companion.model import Llama, load_model, save_model
-from companion.model.folder import code_file, is_reward_model, load_reward_model, stored_dtype
+from companion.model.folder import (
+    code_file,
+    is_reward_model,
+    load_config,
+    load_reward_model,
+    stored_dtype,
+)
 from companion.model.reward import RewardModel
+from companion.recipe import load_recipe
 from companion.run import RunFolder, is_run
 from companion.tokenizer import load_tokenizer, save_tokenizer
 from companion.workflows.model_card import model_card
@@ -31,6 +38,8 @@ def export_hf(name: str | Path, out: Path, dtype: str = "auto") -> None:
     refuse_to_overwrite(out)
     folder = find_model(name)
     kind = SIXTEEN_BITS.get(_usual_dtype(folder) if dtype == "auto" else dtype, torch.float32)
+    if base_of(folder) and not _is_a_llama(folder):
+        return _merge_with_peft(folder, out, kind)
     model = _load(folder, kind)
     if kind == torch.float16 and not all(weight.isfinite().all() for weight in model.parameters()):
         for key, weight in _load(folder, torch.float32).state_dict().items():  # before rounding
@@ -41,6 +50,30 @@ def export_hf(name: str | Path, out: Path, dtype: str = "auto") -> None:
         save_model(model, draft)
         save_tokenizer(tokenizer, draft)
         write_text(draft / "README.md", model_card(name, folder, model))
+
+
+def _is_a_llama(folder: Path) -> bool:
+    try:
+        load_config(folder)
+    except CompanionError:
+        return False
+    return True
+
+
+def _merge_with_peft(adapter: Path, out: Path, kind: torch.dtype) -> None:
+    """For LoRA on another architecture, which `trainer=transformers` has trained."""
+    require("transformers", "trainer", "Merging an adapter into a model that is not a Llama")
+    from companion.train.hf.model import keep_kernels_local
+    from companion.train.hf.weights import load_pretrained, save_pretrained
+
+    keep_kernels_local()
+    model = load_pretrained(adapter, load_recipe("tiny"))  # any recipe: it only names the attention
+    if kind == torch.float16:
+        for key, weight in model.state_dict().items():
+            check_range(key, weight, "F16")
+    with output_folder(out) as draft:
+        save_pretrained(model.to(kind), draft)
+        save_tokenizer(load_tokenizer(adapter), draft)
 
 
 def export_gguf(name: str | Path, out: str | Path, precision: str = "float16") -> Path:

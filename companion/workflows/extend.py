@@ -30,6 +30,8 @@ def extend(
 ) -> dict[str, Any]:
     """Write a new folder, and return the report that it holds as `extension.json`."""
     refuse_to_overwrite(out)
+    texts = list(source.sample(sample_chars))  # before any model is downloaded
+    source.report()
     folder = _model_folder(name)
     old = load_tokenizer(folder or name)
     if folder:  # a tokenizer alone needs no PyTorch
@@ -38,8 +40,6 @@ def extend(
 
         check_vocabulary(old, embedding_rows(folder))
 
-    texts = list(source.sample(sample_chars))
-    source.report()
     note(f"Learning {new_tokens:,} tokens from {sum(map(len, texts)):,} characters.")
     new = extend_tokenizer(old, texts, new_tokens, mode, keep)
     new._generation = old._generation

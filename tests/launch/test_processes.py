@@ -12,6 +12,7 @@ import pytest
 
 from companion import CompanionError, Run, launch
 from companion.errors import TrainingFailed
+from companion.files import read_json
 from companion.run import RunFolder
 from tests.helpers import (
     COMPANION,
@@ -166,11 +167,14 @@ def test_a_launched_run_outlives_its_launcher_and_can_be_stopped_and_resumed(
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
     run = Run(out)
     try:
-        assert re.fullmatch(r"""\$ companion train tiny .* --out ['"].*a run['"]\n""", printed)
+        assert re.fullmatch(r"""companion train tiny .* --out ['"].*a run['"]\n""", printed)
         wait_until(lambda: len(run.metrics()) >= 3)
         assert run.state == "running"
+        trainer = read_json(out / "status.json")["pid"]
+        assert launch("tiny", *overrides, out=out).state == "running"  # as after a kernel restart
+        assert read_json(out / "status.json")["pid"] == trainer
         with pytest.raises(CompanionError, match="Another trainer"):
-            launch("tiny", *overrides, out=out)
+            launch("tiny", *overrides, out=out, lr=0.5)
         with pytest.raises(TimeoutError):
             run.wait(timeout=0.1)
         run.stop()

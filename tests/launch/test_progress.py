@@ -1,4 +1,6 @@
 import os
+import shlex
+import shutil
 import sys
 from contextlib import suppress
 from xml.etree import ElementTree
@@ -6,11 +8,12 @@ from xml.etree import ElementTree
 import nbformat
 import pytest
 
-from companion import Run
+from companion import Run, launch
 from companion.course.book.kernel import own_kernel
-from companion.files import append_record, drop_records_after, read_records
+from companion.files import append_record, cache_folder, drop_records_after, read_records
+from companion.launch.handle import COURSE_LLAMA
 from companion.launch.progress import describe_step, loss_curves
-from tests.helpers import SMALL, running, train, train_arguments
+from tests.helpers import QUICK, SMALL, losses, running, train, train_arguments
 
 
 def test_a_notebook_shows_a_bar_and_curves_in_one_output(tmp_path, text_file):
@@ -22,7 +25,7 @@ def test_a_notebook_shows_a_bar_and_curves_in_one_output(tmp_path, text_file):
     with own_kernel():
         NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     command, picture = notebook.cells[0].outputs
-    assert command.text.startswith("$ companion train tiny")
+    assert command.text.startswith("companion train tiny")
     assert '<progress value="6" max="6"' in picture.data["text/html"]
     assert picture.data["text/html"].count("<circle") == 3
     assert Run(tmp_path / "runs/tiny").state == "finished"
@@ -83,3 +86,50 @@ def test_a_line_that_a_crash_cut_short_is_ignored_and_then_dropped(tmp_path):
     assert read_records(log) == [{"step": 1}, {"step": 2}]
     drop_records_after(log, 3)
     assert log.read_bytes() == b'{"step":  1}\n{"step": 2}\n'
+
+
+def test_an_interrupted_cell_says_one_line_and_running_it_again_follows_the_run(
+    tmp_path, text_file
+):
+    from jupyter_client.manager import start_new_kernel
+
+    overrides = [*SMALL, "steps=1000000", f"data.train={text_file}"]
+    code = f"from companion import launch\nlaunch('tiny', *{overrides}).follow()"
+    try:
+        for _ in range(2):  # the second kernel is the first, restarted
+            with own_kernel():
+                manager, kernel = start_new_kernel(cwd=tmp_path)
+            try:
+                kernel.execute(code)
+                while "running" not in str((seen := kernel.get_iopub_msg())["content"].get("data")):
+                    assert seen["msg_type"] != "error", seen["content"]
+                manager.interrupt_kernel()
+                while (seen := kernel.get_iopub_msg())["msg_type"] != "error":
+                    assert seen["msg_type"] != "stream"
+            finally:
+                kernel.stop_channels()
+                manager.shutdown_kernel(now=True)
+            [line] = seen["content"]["traceback"]
+            assert line.startswith("The run goes on.") and "Run('runs/tiny').stop()" in line
+            assert Run(tmp_path / "runs/tiny").state == "running"
+    finally:
+        Run(tmp_path / "runs/tiny").stop()
+
+
+def test_the_printed_command_runs_as_pasted_on_another_machine(
+    tmp_path, model_folder, text_file, monkeypatch, capsys, cli
+):
+    model = shutil.copytree(model_folder, cache_folder() / "course/0123abcd/tiny-sft/model")
+    here = tmp_path / "my lessons"
+    shutil.copytree(text_file.parent, here / "data")
+    monkeypatch.chdir(here)
+    settings = {"model": {"code": COURSE_LLAMA}, "data": {"train": here / "data"}}
+    first = launch("tiny", *QUICK, init_from=model, out=here / "run", **settings).wait().metrics()
+    command = capsys.readouterr().out
+    assert "/" not in command
+
+    monkeypatch.chdir(shutil.copytree(here / "data", tmp_path / "theirs/data").parent)
+    monkeypatch.setattr("companion.workflows.course_model.course_model", {True: model_folder}.get)
+    program, *arguments = shlex.split(command)
+    assert (program, cli(*arguments).code) == ("companion", 0)
+    assert losses(Run("run").metrics()) == pytest.approx(losses(first), abs=1e-5)

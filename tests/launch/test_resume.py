@@ -20,7 +20,7 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in files}
 
 
-@pytest.mark.parametrize("change", ["lr=0.1", "model.dim=64", "seed=1", "steps=9", "batch_size=2"])
+@pytest.mark.parametrize("change", ["lr=0.1", "model.dim=64", "seed=1", "steps=5", "batch_size=2"])
 def test_a_recipe_that_conflicts_is_refused_and_nothing_is_touched(finished, text_file, change):
     before = snapshot(finished)
     key, value = change.split("=")

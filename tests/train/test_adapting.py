@@ -23,6 +23,7 @@ from companion.recipe import load_recipe
 from companion.run import RunFolder
 from companion.train.objectives.next_token import NextToken
 from companion.train.prepare import open_sources, prepare
+from companion.workflows.export import export_hf
 from tests.helpers import (
     assert_close,
     exchange,
@@ -51,13 +52,17 @@ def lora_run(tmp_path_factory, model_folder, chat_file):
     return out
 
 
-def test_a_lora_run_leaves_a_small_adapter_and_a_merged_stock_model(lora_run, model_folder):
+def test_a_lora_run_leaves_a_small_adapter_that_export_merges(lora_run, model_folder, tmp_path):
     run = RunFolder(lora_run)
     kinds = {name.split(".")[-2] for name in changed(lora_run, model_folder)}
     assert kinds == {"q_proj", "v_proj", "gate_proj", "up_proj", "down_proj"}
 
-    stock = AutoModelForCausalLM.from_pretrained(run.model)
+    export_hf(lora_run, tmp_path)
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path)
     logits, precise = stock(TOKENS).logits, stock.double()(TOKENS).logits
+    assert_close(
+        AutoModelForCausalLM.from_pretrained(run.model).double()(TOKENS).logits, precise, 1e-5
+    )
     on_the_original = AutoModelForCausalLM.from_pretrained(model_folder)
     for judge in (
         peft.PeftModel.from_pretrained(on_the_original, run.adapter),
@@ -68,7 +73,7 @@ def test_a_lora_run_leaves_a_small_adapter_and_a_merged_stock_model(lora_run, mo
         assert_close(judge.float().merge_and_unload()(TOKENS).logits, logits, 1e-5)
 
     env = json.loads(run.env.read_text())
-    for folder in (run.adapter, run.checkpoint(6)):
+    for folder in (run.model, run.adapter, run.checkpoint(6)):
         assert_close(load_model(folder)(TOKENS), logits, 1e-5)
         [file] = folder.glob("*model.safetensors")
         assert sum(w.numel() for w in load_file(file).values()) == env["trained_parameters"]
@@ -155,7 +160,7 @@ def test_somebodys_base_folder_is_not_overwritten(tmp_path, model_folder, chat_f
     for _ in range(2):
         with pytest.raises(CompanionError, match="already holds base"):
             fine_tune(tmp_path, model_folder, chat_file, *LORA)
-        with pytest.raises(CompanionError, match="nothing to train on"):  # this leaves a status
+        with pytest.raises(CompanionError, match="nothing to train on"):
             fine_tune(tmp_path, model_folder, chat_file, "seq_len=2")
 
 

@@ -4,7 +4,7 @@ import torch
 
 from companion.device import pick_devices
 from companion.errors import CompanionError, require
-from companion.hub import base_of, find_model
+from companion.hub import base_of, find_base, find_model
 from companion.model.adapter import plain_lora_config
 from companion.model.folder import weight_files
 from companion.recipe import Recipe
@@ -64,4 +64,4 @@ def check_start(name: str) -> None:
     check_can_write(name)
     if base := base_of(folder):
         plain_lora_config(folder)
-        weight_files(find_model(base))
+        weight_files(find_base(base))

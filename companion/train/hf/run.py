@@ -3,9 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 from zlib import crc32
 
@@ -39,7 +37,7 @@ from companion.train.new_vocabulary import fit_embeddings
 from companion.train.optimizers import learning_rate
 from companion.train.prepare import check_backend
 from companion.train.recorder import Recorder
-from companion.train.starting_model import base_name, new_model
+from companion.train.starting_model import new_model
 
 AllRows = tuple[Rows, Rows | None, Rows | None]  # to train, to validate and to test on
 
@@ -86,11 +84,8 @@ def _train(
     trainer = make_trainer(model, batches, recipe, devices[rank], run.logs, offload_weights)
     objective.trainer = trainer
     backend = Zero(objective) if trainer.is_deepspeed_enabled and steps else Plain(objective)
-    if recipe.lora.rank:
-        adapter_writer = partial(write_adapter, base=base_name(run))
-        recorder = Recorder(run, backend, steps, _save_merged, adapter_writer, test_rows)
-    else:
-        recorder = Recorder(run, backend, steps, save_pretrained, None, test_rows)
+    write = write_adapter if recipe.lora.rank else save_pretrained
+    recorder = Recorder(run, backend, steps, write, test_rows)
 
     def begin() -> None:
         backend.begin()
@@ -115,6 +110,7 @@ class Progress(TrainerCallback):
     ) -> None:
         self.backend, self.batches, self.recorder, self.begin = backend, batches, recorder, begin
         self.step = recorder.start
+        self.lengthened = recorder.run.read_status().get("lengthened")
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.begin()
@@ -124,7 +120,7 @@ class Progress(TrainerCallback):
         self.step += 1
         recipe = self.backend.recipe
         torch.manual_seed(crc32(f"{recipe.seed} {self.step} {self.backend.rank}".encode()))
-        self.lr = learning_rate(recipe, self.step, self.recorder.last)
+        self.lr = learning_rate(recipe, self.step, self.recorder.last, self.lengthened)
         self.backend.set_learning_rate(self.lr)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict, **_: Any) -> None:
@@ -145,11 +141,6 @@ class Progress(TrainerCallback):
         self.began = time.perf_counter()
 
 
-def _save_merged(model: Any, folder: Path) -> None:
-    """This merges in place, and is the last thing that a run does."""
-    save_pretrained(model.merge_and_unload(), folder)
-
-
 def _model_at(
     step: int, run: RunFolder, recipe: Recipe, tokenizer: Tokenizer, rank: int
 ) -> tuple[Any, int]:
@@ -160,7 +151,7 @@ def _model_at(
         model = _new_model(recipe, tokenizer)
     if recipe.lora.rank and not step and rank == 0:
         with new_folder(run.base) as draft:
-            save_base(model, draft)
+            save_base(model, recipe, draft)
             save_tokenizer(tokenizer, draft)
     parameters = model.num_parameters()
     model = choose_weights(model, recipe, run.read_status().get("token_rows", []))

@@ -14,22 +14,22 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, Gene
 
 from companion.errors import CompanionError, first_line, require
 from companion.files import read_json
-from companion.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, base_of, find_model
-from companion.model.adapter import plain_lora_config, target_modules, vocabulary_size
+from companion.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, base_of, find_base, find_model
+from companion.model.adapter import naming, plain_lora_config, target_modules, vocabulary_size
 from companion.model.bnb import keep_bitsandbytes_local
 from companion.model.folder import read_tensors
 from companion.model.lora import targeted
 from companion.model.parts import freeze_except, is_in_a_block
 from companion.recipe import Recipe
 from companion.train.hf.model import parse_config
-from companion.train.starting_model import fits_bfloat16
+from companion.train.starting_model import fits_bfloat16, link_weights, linked_weights
 
 
 def load_pretrained(name: str | Path, recipe: Recipe, config: Any = None) -> Any:
     """In float32 on the CPU. Transformers would fill a missing weight with noise; we refuse."""
     folder = find_model(name)
     if base := base_of(folder):
-        return merged_with(load_pretrained(base, recipe, config), folder)
+        return merged_with(load_pretrained(find_base(base), recipe, config), folder)
     config = config or parse_config(read_json(folder / "config.json"), folder)
     try:
         model, found = AutoModelForCausalLM.from_pretrained(
@@ -76,8 +76,11 @@ def save_pretrained(model: Any, folder: Path) -> None:
         shutil.copymode(folder / "config.json", file)
 
 
-def save_base(model: Any, folder: Path) -> None:
-    """The starting weights of a LoRA run: in bfloat16, if that loses nothing."""
+def save_base(model: Any, recipe: Recipe, folder: Path) -> None:
+    """The starting weights of a LoRA run: links, or else in bfloat16 if that loses nothing."""
+    if linked_weights(recipe):
+        model.config.save_pretrained(folder)
+        return link_weights(recipe, folder)
     weights = list(model.parameters())
     if fits_bfloat16(model):
         for weight in weights:  # and not model.bfloat16(), which would round RoPE's speeds
@@ -142,7 +145,7 @@ def _token_indices(model: Any, ids: list[int]) -> list[int] | dict[str, list[int
 
 def write_adapter(model: Any, folder: Path, base: str | Path) -> None:
     """`base` is the hub name or folder of the model that it adapts."""
-    model.active_peft_config.base_model_name_or_path = str(base)
+    vars(model.active_peft_config).update(naming(base))
     model.save_pretrained(folder, save_embedding_layers=False)  # "auto" would ask the hub
     (folder / "README.md").unlink(missing_ok=True)  # a model card with every field blank
     shutil.copymode(folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS)

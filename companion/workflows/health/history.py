@@ -77,7 +77,8 @@ class History:
     def _read_data(self) -> None:
         try:
             packed = Packed(Path(read_json(self.folder.data)["train"]["packed"]))
-            if packed.index["chat"]:  # a row may be a pair, or several conversations
+            # A row may be a pair or several conversations, or come from another corpus.
+            if packed.index["chat"] or self.recipe.data.weights:
                 self.rows = len(load_rows(self.folder, self.recipe)[0])
                 return
         except (OSError, KeyError, CompanionError):

@@ -10,7 +10,7 @@ from companion.recipe import Recipe, load_recipe
 from companion.recipe.reading import as_overrides
 from companion.train.hf.refusals import check_keys
 from companion.train.objectives.reward_functions import OURS
-from companion.train.prepare import MOST_VAL_TOKENS, check_anywhere, open_sources
+from companion.train.prepare import MOST_VAL_TOKENS, check_anywhere, open_source, open_sources
 from companion.train.tuned import compiles
 from companion.workflows.plan import costs
 from companion.workflows.plan.job import Corpus, Job, packed, survey, trial_tokenizer
@@ -91,9 +91,10 @@ def make_job(recipe: Recipe, gpu: str | None, nproc: int | None) -> tuple[Job, C
     if recipe.trainer == "transformers":
         check_keys(recipe)
     sources = open_sources(recipe)
-    tokenizer = trial_tokenizer(recipe, sources["train"])
+    source = open_source(recipe, recipe.data.train)  # a mix is sized as one corpus
+    tokenizer = trial_tokenizer(recipe, source)
     config, code = planned_config(recipe, tokenizer), planned_code(recipe, tokenizer)
-    corpus = survey(recipe, sources["train"], tokenizer, recipe.data.max_tokens)
+    corpus = survey(recipe, source, tokenizer, recipe.data.max_tokens)
     has_val = recipe.data.val not in (None, recipe.data.train)  # a run ignores a copy
     val = survey(recipe, sources["val"], tokenizer, MOST_VAL_TOKENS) if has_val else None
     if recipe.data.packing:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from companion.errors import CompanionError
 from companion.files import cache_folder, read_json
-from companion.hub import ADAPTER_CONFIG, find_config
+from companion.hub import base_of, find_config, find_model
 from companion.model.bnb import BLOCK
 from companion.train.objectives.next_token import SAMPLE_TOKENS
 from companion.train.tuned import keeps_less, rows_at_once
@@ -189,14 +189,10 @@ def _buffers(job: Job) -> float:
 
 
 def _saving(job: Job) -> float:
-    """On the CPU, rank 0 gathers a sharded run to save it, and merges adapters into a copy."""
-    if job.machine.device.type != "cpu":
+    """On the CPU, rank 0 gathers a sharded run to save it."""
+    if job.machine.device.type != "cpu" or not job.zero[0]:
         return 0
-    merging = job.recipe.lora.rank and job.recipe.trainer == "companion"
-    merged = 4 * job.weights.matrices if merging else 0
-    if not job.zero[0]:
-        return merged
-    return merged + 4 * job.weights.count + 2 * _moments(job) / job.machine.world_size
+    return 4 * job.weights.count + 2 * _moments(job) / job.machine.world_size
 
 
 def _cache(job: Job) -> int:
@@ -218,7 +214,7 @@ def disk_space(job: Job, steps: int | None) -> dict[str, int]:
     if recipe.keeps_base:
         sizes["base"] = _base_width(job) * weights.count
     if recipe.lora.rank:
-        sizes["adapter"] = 4 * weights.trained
+        sizes["adapter"] = sizes["model"] = 4 * weights.trained
 
     tokens, rows = job.corpus.tokens or 0, job.corpus.rows or 0
     sizes["data"] = tokens * (2 if job.config.vocab_size <= 2**16 else 4)
@@ -234,12 +230,14 @@ def _checkpoint_bytes(job: Job) -> int:
 
 
 def _base_width(job: Job) -> int:
-    """Weights that came in bfloat16 stay so, unless the run changes some before it starts."""
+    """Bytes for a starting weight: none if the run can link to them, and 2 for a bfloat16 copy."""
     name, recipe = job.recipe.init_from, job.recipe
     if not name or recipe.lora.quantize or recipe.tokenizer:
         return 4
-    if (Path(name) / ADAPTER_CONFIG).exists():
+    if Path(name).exists() and base_of(find_model(name)):
         return 4
+    if recipe.objective != "reward" and not job.code:
+        return 0
     stored = read_json(find_config(name))
     return 2 if (stored.get("dtype") or stored.get("torch_dtype")) == "bfloat16" else 4
 
