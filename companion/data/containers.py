@@ -17,7 +17,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -34,8 +34,12 @@ CHARACTERS_AT_ONCE = 2**18
 MOST_LAYERS = 6  # a .tar.gz has two
 MOST_IN_MEMORY = 2**28  # bytes of a zip or Parquet file that is itself inside an archive
 COMPRESSED_SUFFIXES = {".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip"}
-DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError, tarfile.TarError)
-NOT_TEXT = (b"%PDF-", b"\xd0\xcf\x11\xe0", b"\x89PNG", b"\xff\xd8\xff", b"7z\xbc\xaf", b"Rar!\x1a")
+DAMAGE = (
+    *(EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError, tarfile.TarError),
+    *(zipfile.BadZipFile, NotImplementedError),  # the last for a zip whose version is garbled
+)
+NOT_TEXT = (b"%PDF-", b"\x89PNG", b"\xff\xd8\xff", b"7z\xbc\xaf", b"Rar!\x1a")
+LOCK_PREFIX = "~$"  # while a.xlsx is open, Excel keeps ~$a.xlsx beside it
 ENCODINGS = [  # those that a file may be found to have, the commonest first
     *("utf_8", "cp1252", "gb18030", "cp1250", "cp1251", "cp1253", "cp1254", "cp1256", "cp1257"),
     *("cp932", "cp949", "big5", "euc_jp", "koi8_r", "iso8859_2", "mac_roman", "cp850"),
@@ -62,6 +66,11 @@ class Member:
     @property
     def suffix(self) -> str:
         return self.file_name.suffix.lower()
+
+    @property
+    def is_workbook(self) -> bool:
+        """An .xlsx or .ods file is the only zip that `members` leaves shut. The other is .xls."""
+        return self.head.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0"))
 
     def stream(self) -> IO[bytes]:
         return io.BufferedReader(_Blocks(chain([self.head], self.rest)))
@@ -103,10 +112,12 @@ def _unwrap(outer: Member, layers: int, left_out: list[str]) -> Iterator[Member]
         raise CompanionError(f"{outer.name} is packed over {MOST_LAYERS} deep. Unpack it first.")
     is_zip = outer.head[:4] in (b"PK\3\4", b"PK\5\6")
     is_tar = outer.head[257:265] in (b"ustar\x0000", b"ustar  \0")
+    if is_zip and not outer.path:  # it is read twice: for its names, and then for its files
+        outer = replace(outer, head=outer.seekable().read(), rest=iter([]))
     if file := _decompressed(outer):
         name = outer.file_name.stem if outer.suffix in COMPRESSED_SUFFIXES else outer.file_name.name
         yield from _unwrap(_member(outer.name, name, file), layers + 1, left_out)
-    elif is_zip or is_tar:
+    elif is_tar or (is_zip and not _holds_a_workbook(outer)):
         found = False
         for name, file in _zipped(outer) if is_zip else _tarred(outer):
             if file is None or any(map(_is_hidden, PurePosixPath(name).parts)):
@@ -146,15 +157,24 @@ def _unzstd(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _is_hidden(name: str) -> bool:
-    return name == "__MACOSX" or (name.startswith(".") and name != "..")
+    return name == "__MACOSX" or (name.startswith((".", LOCK_PREFIX)) and name != "..")
+
+
+def _holds_a_workbook(member: Member) -> bool:
+    """Whether a zip is a spreadsheet. Any other office document is refused."""
+    damage = reporting_damage(member.name, RuntimeError)
+    with member.seekable() as file, damage, zipfile.ZipFile(file) as archive:
+        names = set(archive.namelist())
+        kind = archive.open("mimetype").read(100) if "mimetype" in names else b""
+    if b"opendocument.spreadsheet" in kind or names & {"xl/workbook.xml", "xl/workbook.bin"}:
+        return True
+    if names & {"[Content_Types].xml", "mimetype"}:
+        raise CompanionError(f"{member.name} is an office document. Save it as CSV or plain text.")
+    return False
 
 
 def _zipped(member: Member) -> Iterator[tuple[str, IO[bytes]]]:
     with member.seekable() as file, reporting_damage(member.name), zipfile.ZipFile(file) as archive:
-        if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
-            raise CompanionError(
-                f"{member.name} is a spreadsheet or a document. Save it as CSV or as plain text."
-            )
         for entry in sorted(archive.infolist(), key=lambda entry: entry.filename.split("/")):
             if entry.is_dir():
                 continue
@@ -181,7 +201,7 @@ def _tarred(member: Member) -> Iterator[tuple[str, IO[bytes] | None]]:
 @contextmanager
 def reporting_damage(name: str, *more: type[Exception]) -> Iterator[None]:
     """Turn the errors that a damaged file causes, and any `more`, into a message."""
-    errors: tuple[type[Exception], ...] = (*DAMAGE, zipfile.BadZipFile, *more)
+    errors: tuple[type[Exception], ...] = (*DAMAGE, *more)
     try:
         yield
     except errors as error:
@@ -213,7 +233,7 @@ class Decoded:
     """
 
     def __init__(self, member: Member, encoding: str | None, notes: list[str]) -> None:
-        self.name, self._notes, self._doubt = member.name, notes, ""
+        self.name, self.notes, self._doubt = member.name, notes, ""
         declared = json.detect_encoding(member.head)  # by a byte-order mark, or UTF-16's zeros
         if encoding in ("utf-16", "utf-32"):  # Python reads these two only with a mark
             encoding = declared if declared.startswith(encoding) else f"{encoding}-le"
@@ -244,7 +264,7 @@ class Decoded:
         return iter(self.read, "")
 
     def note(self, finding: str) -> None:
-        self._notes.append(f"{self.name} {finding}")
+        self.notes.append(f"{self.name} {finding}")
 
     def unreadable(self) -> str:
         """The message for a record that has UNREADABLE in it."""

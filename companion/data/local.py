@@ -15,6 +15,7 @@ from companion.data.containers import (
 from companion.data.json_rows import json_rows, looks_like_json
 from companion.data.parsing import Check, Options, Tally, parse_rows
 from companion.data.records import BadRecord, Record, Row, shown, split_documents
+from companion.data.spreadsheets import workbook_rows
 from companion.errors import CompanionError
 from companion.files import file_digest
 from companion.tokenizer.chat import END_OF_TEXT
@@ -29,13 +30,13 @@ def open_member(
     """The name of the file's format, and its rows. Plain text has no rows, and comes as text."""
     if format := tables.arrow_kind(member.head):
         return format, tables.arrow_rows(member)
+    if member.is_workbook:
+        return "spreadsheet", workbook_rows(member, fits, notes)
     text = Decoded(member, encoding, notes)
     head = text.head
     if looks_like_json(head):
         return "JSON", json_rows(text)
-    header = tables.find_header(head, fits)
-    if header and not header.known and fits(tables.MMLU_COLUMNS):
-        header = tables.mmlu_header(head) or header
+    header = tables.header_of(head, fits)
     if header and (member.suffix in TABLE_SUFFIXES or tables.looks_like_table(head, header)):
         return "table", tables.table_rows(text, header)
     if member.suffix in JSON_SUFFIXES:
@@ -60,7 +61,7 @@ class LocalFile:
         member = next(files)
         if member.name == self.name:  # not an archive
             format, _ = open_member(member, self.options.encoding, self.options.columns.fit, [])
-            way = {"JSON": "jsonl", "table": "table"}.get(format, way)
+            way = {"JSON": "jsonl", "table": "table", "spreadsheet": "table"}.get(format, way)
         return f"{file_digest(self.path)} {way}"
 
     def records(self, chat: bool, check: Check | None = None) -> Iterator[Record]:

@@ -58,6 +58,8 @@ class Tally:
 
     def findings(self, name: str) -> list[str]:
         found, total = self.notes[:MOST_EXAMPLES], self.layouts.total()
+        if len(self.notes) > MOST_EXAMPLES:
+            found.append(f"{name} has {len(self.notes) - MOST_EXAMPLES:,} more notes, not shown.")
         if self.skipped:
             counts = f"{name}: skipped {self.skipped:,} of {total + self.skipped:,} records."
             found.append("\n  ".join([counts, *self.errors]))

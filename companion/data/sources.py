@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from companion.console import note, warn
-from companion.data.containers import COMPRESSED_SUFFIXES
+from companion.data.containers import COMPRESSED_SUFFIXES, LOCK_PREFIX
 from companion.data.layouts import Columns, has_layout
 from companion.data.local import JSON_SUFFIXES, TABLE_SUFFIXES, LocalFile, hidden_files
 from companion.data.megatron import MegatronPair, prefix_of
@@ -26,7 +26,7 @@ from companion.run import is_run
 Part = LocalFile | HubDataset | Stories | PythonDocs | MegatronPair
 SAMPLE_CHARACTERS = 20_000_000
 FILE_SUFFIXES = {".txt", ".md", ".parquet", ".arrow", ".tar", ".pdf"}  # no hub name ends so
-FILE_SUFFIXES |= JSON_SUFFIXES | TABLE_SUFFIXES | COMPRESSED_SUFFIXES
+FILE_SUFFIXES |= JSON_SUFFIXES | TABLE_SUFFIXES | COMPRESSED_SUFFIXES | {".xlsx", ".xls", ".ods"}
 SEQ_MONKEY = "mobvoi_seq_monkey_general_open_corpus.jsonl.tar.bz2"
 
 
@@ -185,6 +185,10 @@ def _parts(name: str, options: Options) -> Sequence[Part]:
     if name in ("python-docs", "python-docs:train"):
         return [PythonDocs()]
 
+    if Path(name).name.startswith(LOCK_PREFIX):  # a shell has found it for *.xlsx
+        note(f"Leaving out {name}, which is Excel's lock file.")
+        return []
+
     path = Path(name).expanduser()
     prefix = None if path.exists() else prefix_of(path)
     if prefix:
@@ -239,7 +243,7 @@ def _matches(pattern: Path, ours: list[Path]) -> list[Path]:
         between = match.parents[: len(match.parents) - len(fixed.parents) - 1]
         if inside := [folder for folder in between if _is_ours(folder)]:
             ours.append(inside[-1])
-        else:
+        elif not match.name.startswith(LOCK_PREFIX):  # as a glob leaves out hidden files
             matches.append(match)
     return matches
 
@@ -258,7 +262,7 @@ def _files(path: Path, ours: list[Path], hidden: list[Path]) -> list[Path]:
     for child in sorted(path.iterdir()):
         if child.name.endswith(".cleaning") and child.name.startswith("."):
             continue  # the report of `data clean`
-        if child.name.startswith(".") or not child.exists():
+        if child.name.startswith((".", LOCK_PREFIX)) or not child.exists():
             hidden.append(child)
         else:
             files += _files(child, ours, hidden)

@@ -35,13 +35,21 @@ Fits = Callable[[list[str]], bool]  # whether the reader can use a table with th
 class Header:
     line: int
     names: list[str]
-    separator: str
+    separator: str  # "" in a spreadsheet
     padded: bool  # a space follows each separator, and belongs to no cell
     known: bool  # the reader can use these columns
     header_below: int = 0  # the line of what looks like the real header, under this one
 
 
-def find_header(head: str, fits: Fits) -> Header | None:
+def header_of(head: str, fits: Fits) -> Header | None:
+    """The header of a table that starts so. It is None if there are only empty lines."""
+    header = _find_header(head, fits)
+    if header and not header.known and fits(MMLU_COLUMNS):
+        return _mmlu_header(head) or header
+    return header
+
+
+def _find_header(head: str, fits: Fits) -> Header | None:
     """The first line whose names fit, with only titles above it. Else the likeliest line."""
     likeliest = None
     above: list[tuple[int, int]] = []  # the number and the width of each line so far
@@ -74,7 +82,7 @@ def _as_header(number: int, line: str, fits: Fits) -> Header:
     return Header(number, names, separator, f"{separator} " in line, fits(names))
 
 
-def mmlu_header(head: str) -> Header | None:
+def _mmlu_header(head: str) -> Header | None:
     """MMLU's own files have no header: the question, four choices, and the right one's letter."""
     for separator in SEPARATORS:
         rows = csv.reader(io.StringIO(head[:100_000]), delimiter=separator)
@@ -97,9 +105,17 @@ def looks_like_table(head: str, header: Header) -> bool:
 
 def table_rows(text: Decoded, header: Header) -> Iterator[Row]:
     """The rows below the header, each as a dict from the column's name to the cell."""
+    above = [text.file.readline(MOST_CHARACTERS).strip(" ,;\t\n") for _ in range(header.line)]
+    yield from named_rows(text.name, header, above, _split_rows(text, header), text.notes)
+
+
+def named_rows(
+    table: str, header: Header, above: list[str], rows: Iterator[Row], notes: list[str]
+) -> Iterator[Row]:
+    """From lists of cells to dicts. `above` has the table's lines as far as the header."""
     if header.header_below:
         raise CompanionError(
-            f"{text.name}, line {header.header_below}: this looks like the header, but the line "
+            f"{table}, line {header.header_below}: this looks like the header, but the line "
             "above it is as wide. If that is a title, delete it or leave an empty line below it. "
             "If it is a record, move the header to the top."
         )
@@ -107,24 +123,24 @@ def table_rows(text: Decoded, header: Header) -> Iterator[Row]:
     twice = [key for key in keys if keys.count(key) > 1]
     if header.known and twice:
         raise CompanionError(
-            f"{text.name}, line {header.line}: two columns are called {shown(twice[0])}. "
-            "Rename one."
+            f"{table}, line {header.line}: two columns are called {shown(twice[0])}. Rename one."
         )
-    above = [text.file.readline(MOST_CHARACTERS).strip(" ,;\t\n") for _ in range(header.line)]
     titles, where = above[:-1], f"has its header on line {header.line}"
     if header.names[0] == "1":  # there is no header
         titles, where = above, f"starts on line {header.line + 1}"
     if title := next(filter(None, titles), ""):
-        text.note(f'{where}. The lines above are left out, from "{shown(title)}" on.')
+        notes.append(f'{table} {where}. The lines above are left out, from "{shown(title)}" on.')
 
-    for place, cells in _split_rows(text, header):
+    for place, cells in rows:
         if isinstance(cells, BadRecord):
             yield Row(place, cells)
             continue
         names = [cell.strip('\ufeff" ') for cell in cells]
         if keys and sorted(filter(None, map(plain_key, names))) == sorted(keys):
             header = replace(header, names=names)  # the next file may have another order
-            text.note(f"repeats its header on {place}, as joined files do. That is left out.")
+            notes.append(
+                f"{table} repeats its header on {place}, as joined files do. That is left out."
+            )
         elif any(cell.strip() for cell in cells):
             yield Row(place, _named(cells, header))
 
@@ -182,6 +198,8 @@ def _named(cells: list[str], header: Header) -> dict[str, str] | BadRecord:
         return UnderUnknownHeader(named)
     width = max(i for i, name in enumerate(header.names, 1) if name)  # without empty last columns
     if len(cells) < width or "".join(cells[width:]).strip():
+        if not header.separator:
+            return BadRecord("this row has a cell in a column with no name. Name that column.")
         return BadRecord(
             f"this row has {len(cells)} cells, and the header has {width}. A cell that holds "
             f"{SEPARATORS[header.separator]} or a line break needs double quotes around it."
