@@ -30,6 +30,8 @@ app.command()(using.export)
 app.command()(lessons.check)
 app.command()(lessons.progress)
 app.command()(training.health)
+app.command()(training.compare)
+app.command()(training.cache)
 for module in (planning, slurm):
     app.add_typer(module.commands)
 app.add_typer(data.commands, name="data", help="Look at data.", no_args_is_help=True)
@@ -51,13 +53,23 @@ def main() -> None:
     # The deepspeed launcher puts this before the command. LOCAL_RANK says the same.
     arguments = [word for word in sys.argv[1:2] if not word.startswith("--local_rank=")]
     try:
-        app([*arguments, *sys.argv[2:]], prog_name="companion")
+        app([_resolved(word) for word in (*arguments, *sys.argv[2:])], prog_name="companion")
     except CompanionError as error:
         note(f"Error: {error}")
         sys.exit(1 if isinstance(error, TrainingFailed) else 2)
     except OSError as error:  # no permission, no space, a file in the place of a folder
         note(f"Error: {error}")
         sys.exit(2)
+
+
+def _resolved(word: str) -> str:
+    """A setting may name a thing of the course's, which is in another place on each machine."""
+    key, _, name = word.partition("=")
+    if key.startswith("-") or name not in ("course:tiny", "course:tiny-sft", "course:my_llama"):
+        return word
+    from companion.workflows.course_model import named_path
+
+    return f"{key}={named_path(name)}"
 
 
 def program() -> None:

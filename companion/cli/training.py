@@ -3,7 +3,7 @@
 import json
 import textwrap
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -12,6 +12,7 @@ from companion.cli.options import (
     TrustCode,
 )
 from companion.console import note
+from companion.errors import CompanionError
 from companion.processes import import_torch
 from companion.recipe import builtin_recipes, load_recipe
 
@@ -105,3 +106,62 @@ def health(
 
     report = workflow.health(run)
     print(json.dumps(report.as_dict()) if as_json else report)
+
+
+def compare(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Runs, or folders of runs.")],
+    by: Annotated[
+        Literal["step", "tokens", "time"], Option(help="What the curves are drawn against.")
+    ] = "step",
+    out: Annotated[Path | None, Option(help="An .svg file for the picture of the curves.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rank runs by their final figures, and show the settings in which they differ."""
+    from companion.workflows import compare as workflow
+
+    comparison = workflow.compare(runs, by=by)
+    print(json.dumps(comparison.as_dict()) if as_json else comparison)
+    if out:
+        comparison.save(out)
+    note(f"The curves are in {out}." if out else "For the curves, add --out curves.svg.")
+
+
+def cache(
+    names: Annotated[
+        list[str] | None,
+        Argument(metavar="[NAME]...", help="Only the items with this name, kind or id."),
+    ] = None,
+    clear: Annotated[bool, Option("--clear", help="Delete them.")] = False,
+    force: Annotated[
+        bool, Option("--force", help="With --clear: also what may not come out the same again.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say what the cache holds, or free it."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    from companion.files import cache_folder
+    from companion.workflows.cache import as_size, contents, remove
+    from companion.workflows.compare.report import as_columns
+
+    if force and not clear:
+        raise CompanionError("--force belongs with --clear.")
+    rows = []
+    for item in contents(names or []):
+        row: dict[str, Any] = {key: getattr(item, key) for key in ("kind", "id", "name", "bytes")}
+        row["path"] = str(item.path)
+        if clear:
+            row["kept"] = remove(item, force) or None
+        rows.append(row)
+    if as_json:
+        return print(json.dumps({"folder": str(cache_folder()), "items": rows}))
+
+    cells = [[row["kind"], row["id"], as_size(row["bytes"]), row["name"]] for row in rows]
+    if clear:
+        for line, row in zip(cells, rows, strict=True):
+            line[-1] += f" (kept: {row['kept']})" if row["kept"] else " (deleted)"
+    if rows:
+        print(as_columns([["kind", "id", "size", "name"], *cells]), end="\n\n")
+    total = as_size(sum(row["bytes"] for row in rows if not row.get("kept")))
+    print(f"{'Freed' if clear else 'In all,'} {total} in {cache_folder()}.")
+    note(f"Downloads are in {HF_HUB_CACHE}. `hf cache ls` lists them, and `hf cache rm` deletes.")

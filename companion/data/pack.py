@@ -11,6 +11,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,11 +36,13 @@ from companion.data.records import (
 from companion.data.sources import Reader, Source
 from companion.errors import CompanionError
 from companion.files import cache_folder, digest, flush_to_disk, read_json, refuse_newer, write_json
+from companion.run import RunFolder
 from companion.tokenizer import Tokenizer
 from companion.tokenizer.chat import Encoded
 from companion.tokenizer.messages import as_context, is_trained
 
 READER_VERSION = 2  # raise it when the same file would be packed differently
+RUNS = ".runs"  # the folder in the cache where each run leaves its address
 BATCH_CHARACTERS = 2**20  # what is in memory at once
 CHUNK_CHARACTERS = 2**17  # what one thread encodes at once
 CHUNKS_AT_ONCE = 2 + (os.cpu_count() or 1) // 4  # a chunk may have work for only four cores
@@ -70,7 +73,9 @@ def pack(
         with FileLock(folder / ".lock"):  # a second job waits here, and then finds it done
             index = _read_index(folder) or {
                 "format_version": packed.FORMAT_VERSION,
+                "reader_version": READER_VERSION,
                 "source": source.name,
+                "tokenizer": tokenizer.fingerprint,
                 "chat": chat,
                 **form,
                 "dtype": "<u2" if tokenizer.vocab_size <= 2**16 else "<u4",
@@ -85,6 +90,14 @@ def pack(
     for finding in result.index.get("findings", []):  # stored, so that every run hears of them
         warn(finding)
     return result
+
+
+def sign_in(run: RunFolder) -> None:
+    """Leave a run's address in the cache, so that `companion cache` spares what it is reading."""
+    with suppress(OSError):  # a cache that we may only read is not ours to clear either
+        folder = cache_folder() / RUNS
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / digest(str(run.path))).write_bytes(bytes(run.path))
 
 
 def _read_index(folder: Path) -> dict[str, Any]:
