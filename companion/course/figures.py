@@ -3,6 +3,7 @@
 import io
 import re
 import warnings
+from base64 import b64encode
 from collections.abc import Sequence
 from html import escape
 from typing import Any
@@ -22,6 +23,8 @@ from companion.files import digest
 
 INK = COLORS["ink"]
 PIXELS_PER_INCH = 96
+PHONE_WIDTH = 325  # the pixels that a figure gets on a screen of 375
+SMALLEST_LABEL = 10  # pixels, on that screen
 SLANT: dict[str, Any] = {"rotation": 55, "ha": "right", "va": "center", "rotation_mode": "anchor"}
 STYLE: dict[Any, Any] = {
     "font.size": 11,
@@ -68,6 +71,17 @@ def picture(figures: Sequence[Figure], alt: str) -> Html:
     drawings = "".join(_svg(fig) for fig in figures)
     attributes = f'class="llama-figure llama-row" role="img" aria-label="{escape(alt)}"'
     return Html(f"<div {attributes}>{drawings}</div>", f"Figure: {alt}")
+
+
+def as_images(html: str, alt: str) -> str:
+    """The figures in some HTML as `<img>`, which even an untrusted notebook shows."""
+    spaces = 'xmlns="http://www.w3.org/2000/svg" xmlns:xlink="http://www.w3.org/1999/xlink"'
+    style = "background:white;font-family:sans-serif;--least:0px"
+    images = ""
+    for box, body in re.findall(r'<svg ([^>]*) style="--phone:[^>]*>(.*?</svg>)', html, re.DOTALL):
+        file = b64encode(f'<svg {spaces} {box} style="{style}">{body}'.encode()).decode()
+        images += f'<img src="data:image/svg+xml;base64,{file}" alt="{escape(alt)}">'
+    return images
 
 
 def heatmap(
@@ -128,11 +142,15 @@ def _svg(fig: Figure) -> str:
     body = re.sub(r'( id="|url\(#|href="#)', rf"\1f{digest(body)[:6]}", body)
     width, height = fig.get_size_inches()
     box = f'viewBox="0 0 {72 * width:g} {72 * height:g}" width="{PIXELS_PER_INCH * width:.0f}"'
-    return f'<svg {box} aria-hidden="true">{body}'
+    least = SMALLEST_LABEL * 72 * width / PHONE_WIDTH  # in the figure's own units
+    return f'<svg {box} style="--phone:{least:.2f}px" aria-hidden="true">{body}'
 
 
 def _lighter_tag(match: re.Match[str]) -> str:
     tag = " ".join(match[0].split()).replace(INK, "currentColor")
     tag = re.sub(r'^<g id="[^"]*"', "<g", tag)
     tag = re.sub(r"font-family: 'DejaVu Sans',[^;\"]*;? ?", "", tag)
+    tag = re.sub(r"([:;]) ", r"\1", tag)
+    if tag.startswith("<text") or "font-size:1" in tag:  # any text but a formula's small exponents
+        tag = re.sub(r"font-size:([\d.]+px)", r"font-size:max(\1,var(--least))", tag)
     return tag if tag.startswith("<image") else re.sub(r"(\d\.\d\d)\d+", r"\1", tag)

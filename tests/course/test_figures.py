@@ -1,3 +1,4 @@
+import random
 import re
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from companion import course
+from companion.course.bridge import Remembered
 from companion.course.figures import picture
 from companion.errors import CompanionError
 
@@ -61,18 +63,65 @@ def two_controls():
     )
 
 
-def test_the_live_slider_follows_both_controls():
-    heat, top_p, view = two_controls().live().children
-    assert "2 and 0.5" in view.value
-    heat.index, top_p.index = 2, 1
-    assert "3 and 0.9" in view.value
+def test_a_slider_starts_where_it_is_told_and_redraws_for_both_controls():
+    slider = two_controls()
+    assert repr(slider) == "Slider: Two numbers\n2 and 0.5"
+    assert slider.static().count('type="range" min') == 2
+    assert "3 and 0.9" in slider.redraw([2, 1])
 
 
-def test_a_slider_offers_a_widget_html_and_text():
-    bundle = two_controls()._repr_mimebundle_()
-    assert bundle["application/vnd.jupyter.widget-view+json"]["model_id"]
-    assert bundle["text/html"].count('type="range"') == 2
-    assert bundle["text/plain"] == "Slider: Two numbers\n2 and 0.5"
+def test_typed_text_stays_text_in_figures_chips_and_errors():
+    def draw(text):
+        fig, ax = course.figure()
+        ax.set_title(text)
+        return [fig, course.token_chips([text]), text, f"{float(text[-1])}"]
+
+    slider = course.slider(draw, alt="A text", text='"><script>1')
+    assert "<script" not in slider.static()
+    for typed in ['"><script>2', "</svg><img src=x onerror=alert(1)>3"]:
+        assert not re.search("<script|<img", slider.redraw([typed]))
+        assert f"{typed[-1]}.0" in slider.redraw([typed])
+    assert "ValueError: could not convert string to float: &#x27;&lt;" in slider.redraw(["<"])
+
+
+NOTEBOOK = """
+import torch
+words, step, end = ["a"], 1, "!"
+class Counter:
+    def count(self): return step
+counter = Counter()
+@torch.no_grad()
+def size(): return len(words) + sum(counter.count() for _ in "x")
+def mark(text): return text + end
+draw = lambda: mark(str(size()))
+"""
+
+
+@pytest.mark.parametrize(
+    ("later", "picture"),
+    [
+        ("words = 'abc'; step = 5; del end", "2!"),
+        ("words.append('b')", "2!"),
+        ("size = 7\ndef mark(row, column): pass", "2!"),
+        ("end = '?'\ndef mark(text): return end + text", "!2"),
+    ],
+)
+def test_draw_keeps_its_data_from_later_cells_and_follows_an_edited_function(later, picture):
+    notebook = {}
+    exec(NOTEBOOK, notebook)
+    variables = Remembered(notebook["draw"], notebook)
+    exec(later, notebook)
+    before = dict(notebook)
+    with variables.restored():
+        assert notebook["draw"]() == picture
+    assert notebook == before
+
+
+def test_moving_a_slider_leaves_the_lessons_random_numbers_alone():
+    slider = course.slider(lambda n: f"{torch.rand(n)} {random.random()}", alt="Noise", n=[1, 2])
+    ours, torchs = random.getstate(), torch.get_rng_state()
+    assert "tensor" in slider.redraw([1])
+    assert random.getstate() == ours and torch.equal(torch.get_rng_state(), torchs)
 
 
 @pytest.mark.parametrize(
@@ -80,6 +129,7 @@ def test_a_slider_offers_a_widget_html_and_text():
     [
         (lambda n: "", {"n": range(1000)}, "this has 1000"),
         (lambda n: "", {"n": [1, 2], "start": {"n": 3}}, "no such stop"),
+        (lambda text: "", {"text": "a\nb"}, "one line"),
         (lambda n: None, {"n": [1, 2]}, "not NoneType"),
         (lambda n: "x" * 600_000, {"n": [1, 2]}, "kB"),
     ],
