@@ -3,7 +3,7 @@
 python -m benchmarks.marking [--students 30] [--seed 0] [--keep FOLDER]
 
 The students are made up. Each has a skill, and by it gives each exercise a right answer, a wrong
-one or none. The answers are those in tests/course/answers and the lessons' solutions. Three students
+one or none. The answers are those in tests/course/answers and the lessons' solutions. Three
 have a broken notebook: one cut short, one endless and deaf to interrupts, one crashing. Every mark
 is compared with the planned one. To use two cores of a larger machine: `taskset -c 0,1`.
 """

@@ -103,9 +103,9 @@ def check(
         totals = {status.replace(" ", "_"): counts[status] for status in STATUSES}
         print(json.dumps({"notebooks": listed, **totals}))
     elif csv:
-        for name, *numbers in classes.table(students)[1:]:
+        for who, *numbers in classes.table(students)[1:]:
             pairs = zip(numbers, classes.TOTALS, strict=False)
-            print(f"{name}: " + ", ".join(f"{number} {status}" for number, status in pairs))
+            print(f"{who}: " + ", ".join(f"{number} {status}" for number, status in pairs))
     else:
         for notebook in found:
             print(notebook.path)

@@ -16,7 +16,6 @@ from pathlib import Path
 
 from IPython.core.inputtransformer2 import TransformerManager
 
-from companion.course.exercise import find_exercise
 from companion.course.grading.slicing import Statement, Step, calls_of, needed, read_statement
 from companion.course.mine.progress import lessons_in_order
 from companion.errors import CompanionError, first_line
@@ -99,7 +98,10 @@ def _exercises_checked(steps: list[Step], path: Path) -> list[str]:
     checked, why_none = [], "none of its cells calls `check`."
     for name in dict.fromkeys(name for step in steps for name in step.statement.checks):
         try:
-            find_exercise(name)
+            if not any(name in own for own in exercises_by_lesson().values()):
+                from companion.course.exercise import find_exercise  # slow: it imports PyTorch
+
+                find_exercise(name)
             checked.append(name)
         except CompanionError as error:
             why_none = str(error)

@@ -22,16 +22,12 @@ from typing import Any
 import psutil
 
 from companion.course.grading import Notebook, Result, best, exercises_by_lesson, result
-from companion.course.grading.worker import run_steps
 
 MOST_MEMORY = 3 * 2**30  # bytes, for one notebook
 MOST_STOPS = 3  # of one notebook, before the rest of it is given up
-# PyTorch imports the last two only when a check first needs them, which takes seconds.
-PRELOADED = [
-    "companion.course.mine.showing",
-    "torch._dynamo",
-    "torch.fx.experimental.symbolic_shapes",
-]
+PRELOADED = ["companion.course.grading.worker", "companion.course.mine.showing"]
+# PyTorch takes seconds to import these when a check first needs them, as an optimizer does.
+SOMETIMES_NEEDED = ["torch._dynamo", "torch.fx.experimental.symbolic_shapes"]
 
 _context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
 _starting_or_ending = threading.Lock()  # `multiprocessing` cannot do both at once
@@ -44,7 +40,8 @@ def mark(notebooks: list[Notebook], seconds: float) -> Iterator[Notebook]:
     for notebook in sorted(notebooks, key=lambda each: lessons.index(each.lesson)):
         by_student[notebook.student].append(notebook)
     ours = [name for name in sys.modules if name.startswith("companion.")]
-    multiprocessing.set_forkserver_preload([*ours, *PRELOADED])
+    shared = SOMETIMES_NEEDED if len(notebooks) > 1 else []
+    multiprocessing.set_forkserver_preload([*ours, *PRELOADED, *shared])
     # A new Python must not take a student's `random.py`, in the working folder, for its own.
     os.environ["PYTHONSAFEPATH"] = "1"
 
@@ -87,7 +84,7 @@ def _mark_notebook(
     errors: dict[int, str] = {}
     stopped: dict[int, str] = {}
     while len(stopped) < MOST_STOPS:
-        running = None
+        running = -1  # no step has begun
         try:
             with _started(notebook, set(stopped), work) as (process, pipe):
                 for kind, value in _messages(process, pipe, seconds, cancelled):
@@ -99,7 +96,7 @@ def _mark_notebook(
                         heard[running].append(value)
             break
         except Stopped as reason:
-            if running is None or cancelled.is_set():
+            if running < 0 or cancelled.is_set():
                 raise
             if running in stopped:  # it did not even run, so leaving it out cannot help
                 break
@@ -145,7 +142,7 @@ def _started(notebook: Notebook, skipped: set[int], work: Path) -> Iterator[tupl
     with pipe, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         folders = notebook.path.absolute().parent, Path(scratch), work
         arguments = notebook.steps, skipped, *folders, its_end, os.getpid()
-        process = _context.Process(target=run_steps, args=arguments)
+        process = _context.Process(target=_run_steps, args=arguments)
         with _starting_or_ending, its_end:
             process.start()
         try:
@@ -158,6 +155,12 @@ def _started(notebook: Notebook, skipped: set[int], work: Path) -> Iterator[tupl
                 process.kill()
                 process.join()
                 process.close()
+
+
+def _run_steps(*arguments: Any) -> None:
+    from companion.course.grading.worker import run_steps  # so that only the forks need PyTorch
+
+    run_steps(*arguments)
 
 
 def _messages(process: Any, pipe: Any, seconds: float, cancelled: threading.Event) -> Iterator[Any]:
