@@ -5,6 +5,8 @@
   const MOST_RESULTS = 12;
   const SATURATION = 1.2, LENGTH_WEIGHT = 0.5; // BM25's k1 and b
   const HEADING_WEIGHT = 1.5, NUMBER_WEIGHT = 0.1;
+  // Whoever pastes an error wants a section that quotes errors, even if it lacks this very one.
+  const ERROR = /(Error|Exception|\berror): /, ERROR_WEIGHT = 2;
 
   // Chinese and Japanese have no spaces, so each of their characters counts as a word.
   const CHARACTER = "[\\p{sc=Han}\\p{sc=Hiragana}\\p{sc=Katakana}]";
@@ -64,15 +66,19 @@
     return new Set(terms);
   }
 
-  function rank(terms, index) {
+  function rank(terms, index, isError) {
     const scores = new Map();
     for (const term of terms) {
       const weights = index.get(term) ?? new Map();
       const rarity = Math.log(1 + (bookSections.length - weights.size + 0.5) / (weights.size + 0.5));
       const worth = isNumber(term) ? NUMBER_WEIGHT * rarity : rarity;
       for (const [section, weight] of weights) {
-        scores.set(section, (scores.get(section) ?? 0) + worth * weight * section.weight);
+        scores.set(section, (scores.get(section) ?? 0) + worth * weight);
       }
+    }
+    for (const [section, score] of scores) {
+      const favour = isError && ERROR.test(section.text) ? ERROR_WEIGHT : 1;
+      scores.set(section, score * section.weight * favour);
     }
     return [...scores.keys()].sort((a, b) => scores.get(b) - scores.get(a)).slice(0, MOST_RESULTS);
   }
@@ -142,7 +148,7 @@
       return;
     }
     const terms = queryTerms(box.value, index);
-    const found = rank(terms, index);
+    const found = rank(terms, index, ERROR.test(box.value));
     list.replaceChildren(...found.map((section) => result(section, terms)));
     list.scrollTop = 0;
     if (found.length) status.textContent = "Best match first. Enter opens it.";

@@ -23,6 +23,7 @@ CURES = {
         "allocate memory: you tried to allocate 4000000000000 bytes. Error code 12 (Cannot "
         "allocate memory)",
     ],
+    "killed-or-the-kernel-died": ["Killed"],
     "several-gpus-hang": [
         "NCCL timeout",
         "[Rank 3] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=18, "
