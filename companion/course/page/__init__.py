@@ -31,9 +31,9 @@ VIEWS = {
     "write": "One fine day, a girl called Mia",
     "chat": "",
     "tokens": "Mia took her red banjo to the Serengeti.",
-    "attention": "Mia took her red drum to the pond. A fox heard the red",
-    "layers": "Mia took her red drum to the pond. A fox heard the red",
-    "next": "One fine day, a girl called Mia took her",
+    "attention": "There was a concert at the pond, and Omar had brought",
+    "layers": "There was a concert at the pond, and Omar had brought",
+    "next": "One fine day, a girl called Mia",
 }
 PHRASES = ["One winter morning,", "There was a concert", "For his birthday, Leo"]
 QUESTION = (

@@ -45,8 +45,11 @@ async function render({ model: given, el }) {
   const settings = given.get("settings");
   const view = h(".view", {});
   const problem = h(".problem", { role: "alert" });
-  // The attribute keeps JupyterLab from taking keys for its own shortcuts.
-  const card = h(".card", { "data-lm-suppress-shortcuts": true, "aria-busy": true }, view, problem);
+  const card = h(".card", { "aria-busy": true }, view, problem);
+  // JupyterLab and the book have shortcuts on plain keys. Those such as Ctrl-S still reach them.
+  card.onkeydown = (event) => {
+    if (!event.ctrlKey && !event.metaKey) event.stopPropagation();
+  };
   card.classList.add("mathjax_ignore", "tex2jax_ignore");
   for (const [axis, color] of Object.entries(AXIS_COLORS)) card.style.setProperty(`--${axis}`, color);
 

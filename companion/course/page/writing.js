@@ -84,5 +84,6 @@ function chatView(model, { text, temperature }) {
     model.ask("about", {}); // any request ends an answer that is under way
   }
 
+  forget();
   return [log, box, h(".row", {}, send, button("New chat", forget), status)];
 }
