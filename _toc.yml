@@ -70,6 +70,7 @@ parts:
       - file: book/cleaning
       - file: book/planning
       - file: book/training
+      - file: book/experiments
       - file: book/own-code
       - file: book/watching
       - file: book/adapting
@@ -84,6 +85,7 @@ parts:
       - file: book/exporting
       - file: book/speed
       - file: book/figures
+      - file: book/classes
       - file: book/commands
       - file: book/recipes
       - file: book/api

@@ -102,7 +102,7 @@ def checkout(tmp_path, monkeypatch, closed_port):
     wheel(root, "course", "1", requires)
     for name, version in [("torch", TESTED_VERSION), ("torch", "99.0")]:
         wheel(wheels, name, version)
-    for name in (*EXTRAS.values(), "ipywidgets", "helper"):
+    for name in (*EXTRAS.values(), "ipywidgets", "anywidget", "helper"):
         wheel(wheels, name, "1")
         wheel(wheels, name, "2")
     for name in [name for name in os.environ if name.startswith(("PIP_", "UV_", "PYTHONPATH"))]:

@@ -43,8 +43,7 @@ def make_copies(project: Project, solutions: bool) -> list[str]:
     for name in project.lessons():
         original = lesson.read(project.notebook(name))
         version = lesson.version(original)
-        copy = lesson.reader_copy(original, project.repository(), solutions)
-        copy.metadata["lesson_version"] = version
+        copy = lesson.own_copy(original, project.repository(), solutions)
         path = copy_path(project, name, solutions)
         if not path.exists():
             lesson.write(path, copy)

@@ -68,8 +68,10 @@ def prepare(
     import_torch()
     from companion.train import prepare as preparing
 
+    sources = preparing.open_sources(settings)
+    preparing.check_data(settings, sources)
     preparing.check_model(settings)
-    prepared = preparing.prepare(settings, preparing.open_sources(settings), resumed=None)
+    prepared = preparing.prepare(settings, sources, resumed=None)
     print(prepared.train.folder)
 
 

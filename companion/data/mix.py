@@ -10,7 +10,7 @@ import numpy as np
 
 from companion.data.batches import IGNORE, Conversations, Mix, Pairs, Rows, Windows
 from companion.data.packed import Packed
-from companion.data.split import Bins, held_out_keys, is_a_copy, rows_for, train_and_val
+from companion.data.split import Bins, held_out_keys, hold_out, is_a_copy, rows_for, train_and_val
 from companion.errors import CompanionError
 from companion.recipe import Recipe
 
@@ -38,7 +38,7 @@ def _mix(recipe: Recipe, packs: Sequence[Packed], val: Packed | None) -> Mix:
     corpora: list[Rows] = []
     held_out: dict[str, Rows] = {}
     for name, packed in zip(corpus_names(recipe.data.train), packs, strict=True):
-        rows, val_rows = train_and_val(packed, None, recipe.seq_len, name, taken)
+        rows, val_rows = hold_out(packed, recipe.seq_len, name, taken)
         if recipe.data.packing and isinstance(rows, Conversations):
             corpora.append(Bins(rows))
         else:

@@ -82,18 +82,21 @@ def held_apart(
     return rows, val_rows, test_rows
 
 
-def train_and_val(
-    train: Packed, val: Packed | None, seq_len: int, key: str = "data.train", taken: Keys = NO_KEYS
-) -> tuple[Part, Part | None]:
+def train_and_val(train: Packed, val: Packed | None, seq_len: int) -> tuple[Part, Part | None]:
     """Rows for training and validation. With no `val`, about a twentieth of `train` is held out,
     unless it has fewer than ten rows.
 
-    No record is on both sides. One that `val` shares with `train` is not trained on. `taken` is
-    what the other corpora of a mix hold out, and `key` names this one in an error.
+    No record is on both sides. One that `val` shares with `train` is not trained on.
     """
-    rows = _rows(train, seq_len, key)
     if val is not None and not is_a_copy(val, train):
+        rows = _rows(train, seq_len, "data.train")
         return _without(rows, train, shared(train, val)), _rows(val, seq_len, "data.val")
+    return hold_out(train, seq_len, "data.train", NO_KEYS)
+
+
+def hold_out(train: Packed, seq_len: int, key: str, taken: Keys) -> tuple[Part, Part | None]:
+    """`taken` is what the other corpora of a mix hold out. `key` names this one in an error."""
+    rows = _rows(train, seq_len, key)
     if len(rows) < FEWEST:
         copies = None if train.entries is None else np.isin(train.entries["key"], taken.whole)
         return _without(rows, train, copies), None

@@ -15,6 +15,7 @@ from typing import Any, Self
 import torch
 
 from companion.console import note
+from companion.data.pack import sign_in
 from companion.data.sources import Source
 from companion.device import devices_for_ranks
 from companion.errors import CompanionError, TrainingFailed, first_line
@@ -151,6 +152,7 @@ def _train_in(
             with StopRequests(run) as requests:
                 who = {"pid": os.getpid(), "host": socket.gethostname(), "started": time.time()}
                 run.write_status(state="preparing", error=None, recipe=identity(recipe), **who)
+                sign_in(run)
                 _prepare_folder(run, recipe, sources)
                 requests.save_first()
                 with reporting(run, recipe):

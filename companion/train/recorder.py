@@ -162,7 +162,7 @@ class Recorder:
     def _bytes_per_token(self) -> float:
         """Of the validated targets. It turns `val_loss` into bits per byte, for any tokenizer."""
         tokenizer, mean = self.objective.tokenizer, 0.0
-        not_text = {tokenizer.eos_id, *tokenizer.prefix_ids}  # as in `companion eval`
+        not_text = {*tokenizer.stop_ids, *tokenizer.prefix_ids}
         for rows, share in self._validated():
             batches = self.objective.held_out_batches(rows, 0, 1)
             targets = torch.cat([batch.targets[batch.targets != IGNORE] for batch in batches])

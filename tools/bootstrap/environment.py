@@ -23,7 +23,7 @@ NEEDS = {
     "test": ("the lessons' libraries and the test tools", {"book", "lab", "lessons", "test"}),
 }
 # These keep files outside site-packages, so a copy in a borrowed environment would not work.
-NEVER_BORROWED = {"lab": ["jupyterlab", "ipywidgets"], "test": ["ruff"]}
+NEVER_BORROWED = {"lab": ["jupyterlab", "ipywidgets", "anywidget"], "test": ["ruff"]}
 # Python reads such files in order of name, and this one has to come last.
 BORROWED = "zz-borrowed-torch.pth"
 CONSTRAINTS, UNPINNED = "constraints.txt", "COMPANION_UNPINNED"
