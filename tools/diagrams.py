@@ -64,7 +64,7 @@ def photograph(notebooks: list[Path], folder: Path) -> int:
             shots = []
             for page in (wide, phone):
                 faults += [f"{notebook.stem}: {fault}" for fault in lay_out(page, pictures)]
-                page.screenshot(path=file, full_page=True)
+                page.locator("html").screenshot(path=file)
                 shots.append(Image.open(file).convert("RGB"))
             both = Image.new("RGB", (sum(s.width for s in shots), max(s.height for s in shots)))
             both.paste(shots[0])

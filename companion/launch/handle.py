@@ -9,15 +9,20 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
 
 from companion.console import note
 from companion.errors import CompanionError, TrainingFailed
 from companion.files import cache_folder, read_records
-from companion.launch.progress import as_html, follow_in_notebook, follow_in_terminal, in_notebook
+from companion.launch.progress import (
+    as_html,
+    follow_in_notebook,
+    follow_in_terminal,
+    in_notebook,
+    watching,
+)
 from companion.launch.slurm.queue import JobWatcher
 from companion.processes import is_alive, start_detached
 from companion.recipe import load_recipe
@@ -25,16 +30,8 @@ from companion.recipe.reading import as_overrides, identity
 from companion.recipe.schema import EMBEDDED_CORPORA
 from companion.run import LIVE_STATES, RunFolder
 
-GOES_ON = "The run goes on. Run this cell again to follow it, or stop it with Run({!r}).stop()."
 COURSE_MODEL = r"course/\w+/(tiny(?:-sft)?)/model"  # in the cache
 COURSE_LLAMA = Path(__file__).parents[1] / "course" / "mine" / "my_llama.py"
-
-
-class StoppedWatching(KeyboardInterrupt):
-    """It ends the cell, and Run All, like any interrupt. IPython shows its line and no more."""
-
-    def _render_traceback_(self) -> list[str]:
-        return [str(self)]
 
 
 class Run:
@@ -116,17 +113,10 @@ class Run:
             if job := self._folder.job():
                 self._folder.job_stop_request(job).unlink(missing_ok=True)
 
-    @contextmanager
-    def _watching(self) -> Iterator[None]:
+    def _watching(self) -> AbstractContextManager[None]:
         if self._refusal:
             raise TrainingFailed(self._refusal)
-        try:
-            yield
-        except KeyboardInterrupt:
-            if in_notebook():
-                raise StoppedWatching(GOES_ON.format(_portable(str(self.path)))) from None
-            note("The run goes on. Use follow() to watch it again, or stop() to save and stop it.")
-            raise
+        return watching("run", f"Run({_portable(str(self.path))!r})")
 
     def _follow_each_start(self) -> None:
         """A Slurm job starts a new trainer after each requeue."""

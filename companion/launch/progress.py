@@ -8,7 +8,8 @@ import math
 import sys
 import textwrap
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from html import escape
 from typing import Any
@@ -141,6 +142,27 @@ def _ticks(highest: float, lowest: float = 0) -> list[float]:
 def in_notebook() -> bool:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return hasattr(shell, "kernel")
+
+
+class StoppedWatching(KeyboardInterrupt):
+    """It ends the cell, and Run All, like any interrupt. IPython shows its line and no more."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
+
+
+@contextmanager
+def watching(what: str, handle: str) -> Iterator[None]:
+    """Around a wait for another process. `handle` is the code that finds that process again."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        stop = f"stop it with {handle}.stop()"
+        if in_notebook():
+            line = f"The {what} goes on. Run this cell again to follow it, or {stop}."
+            raise StoppedWatching(line) from None
+        note(f"The {what} goes on. Watch it again, or {stop}.")
+        raise
 
 
 def follow_in_notebook(run: RunFolder, state: Callable[[], str], over: Callable[[], bool]) -> None:

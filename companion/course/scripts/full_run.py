@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 
 from companion.errors import CompanionError, TrainingFailed
 from companion.files import read_json, write_json
+from companion.launch.progress import watching
 from companion.processes import STOP_SIGNALS, apart, is_alive, start_detached
 from companion.run import RunFolder
 
@@ -115,10 +116,11 @@ class Chain:
 
     def wait(self, until: Callable[[], bool] = lambda: False) -> None:
         """Block until the chain ends, or `until()` holds. If a stage failed, raise its error."""
-        while self._is_running():
-            if until():
-                return
-            time.sleep(0.05)
+        with watching("chain", "chain"):
+            while self._is_running():
+                if until():
+                    return
+                time.sleep(0.05)
         if self.state == "killed":
             raise TrainingFailed(
                 f"The chain was killed during `{self.events()[-1]['stage']}`. Start it again to "
