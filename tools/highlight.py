@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from pygments.formatters import HtmlFormatter
+from pygments.formatters import HtmlFormatter  # type: ignore[import-untyped]
 
 Lines = Iterable[tuple[int, str]]  # as Pygments passes them: whether it is code, and its HTML
 
