@@ -17,7 +17,7 @@ import companion
 from companion.errors import CompanionError
 from companion.inference import Sampling, generate, load
 from companion.model import load_model
-from companion.model.folder import load_reward_model, read_tensors
+from companion.model.folder import _read_weights, load_reward_model
 from companion.run import RunFolder
 from tests.helpers import (
     SMALL,
@@ -39,7 +39,8 @@ GREEDY = Sampling(temperature=0, max_new_tokens=12)
 
 
 def weights(out):
-    return read_tensors(out / "model", None)
+    """With any adapter merged in."""
+    return _read_weights(out / "model", None)
 
 
 def test_our_own_parts_in_a_file_give_our_own_run(tmp_path, text_file, capsys):

@@ -157,7 +157,7 @@ def test_a_short_run_leaves_a_whole_folder(tmp_path, text_file):
         (5, True, False),
         (6, True, True),
     ]
-    always = {"step", "loss", "val_loss", "lr", "grad_norm", "tokens_per_s"}
+    always = {"step", "loss", "val_loss", "lr", "grad_norm", "tokens_per_s", "tokens", "seconds"}
     assert set(records[-1]) - {"data_wait"} == always
     assert records[-1]["val_loss"] < records[0]["val_loss"] == pytest.approx(math.log(300), abs=0.1)
     assert [sample["step"] for sample in read_records(tmp_path / "samples.jsonl")] == [0, 4, 6]

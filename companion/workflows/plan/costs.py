@@ -217,7 +217,7 @@ def disk_space(job: Job, steps: int | None) -> dict[str, int]:
         sizes["adapter"] = sizes["model"] = 4 * weights.trained
 
     tokens, rows = job.corpus.tokens or 0, job.corpus.rows or 0
-    sizes["data"] = tokens * (2 if job.config.vocab_size <= 2**16 else 4)
+    sizes["data"] = tokens * (2 if job.config.vocab_size <= 2**16 else 4) + 400  # and an index
     if job.reads != "text":  # a mask, and each conversation's place and key
         sizes["data"] += tokens + 40 * rows * (2 if job.reads == "pairs" else 1)
     if job.reads == "prompts":  # each prompt as a line of JSON, for the reward to read

@@ -111,7 +111,7 @@ def test_a_base_that_came_in_bfloat16_is_kept_so(tmp_path, qwen):
     for weight in model.parameters():
         weight.data = weight.data.bfloat16().float()
     before = model(TOKENS).logits
-    save_base(model, tmp_path)
+    save_base(model, recipe, tmp_path)
     assert {w.dtype for w in load_file(tmp_path / "model.safetensors").values()} == {torch.bfloat16}
     for same in (model, load_pretrained(tmp_path, recipe)):
         assert_close(same(TOKENS).logits, before, 0)

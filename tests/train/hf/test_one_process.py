@@ -18,7 +18,16 @@ from companion.run import RunFolder
 from companion.tokenizer import load_tokenizer, save_tokenizer, train_tokenizer
 from companion.train.hf.run import Progress
 from companion.train.rank import load_rows
-from tests.helpers import assert_close, exchange, losses, metrics, train, weights, write_jsonl
+from tests.helpers import (
+    assert_close,
+    exchange,
+    losses,
+    metrics,
+    repeatable,
+    train,
+    weights,
+    write_jsonl,
+)
 from tests.train.hf.models import TRAINER, rewind, run, save_tiny, what_ran
 
 slow = pytest.mark.slow
@@ -34,10 +43,8 @@ def test_pretraining_our_shape_gives_our_loops_numbers(tmp_path, text_file):
     ours = train(tmp_path / "ours", text_file, *settings)
     theirs = train(tmp_path / "theirs", text_file, TRAINER, *settings)
 
-    for line in ours + theirs:
-        line.pop("tokens_per_s", None), line.pop("data_wait", None)
     assert len(theirs) == 7
-    assert_close(theirs, ours, 1e-5)
+    assert_close(repeatable(theirs), repeatable(ours), 1e-5)
     assert_close(weights(tmp_path / "theirs"), weights(tmp_path / "ours"), 1e-4)
     assert what_ran(tmp_path / "theirs", "trainer", "backend", "world_size", "dtype") == (
         "transformers",
