@@ -22,7 +22,7 @@ from companion.recipe import load_recipe
 from companion.tokenizer import train_tokenizer
 from tests.book.sample import COURSE, code, course, notebook
 from tests.course.page import MARKUP, PATIENCE, chromium_or_skip, opened, save
-from tests.course.test_browser import jupyterlab, run_all
+from tests.course.test_browser import NO_NEWS, jupyterlab, run_all
 from tests.helpers import random_llama, story_texts, wait_until
 from tools import audit
 from tools.browser import visit
@@ -227,7 +227,7 @@ Widget()""",
         expect(page.get_by_role("button", name="Write again")).to_be_focused()
         expect(page.locator(".jp-CodeCell")).to_have_count(len(cells))
 
-    with jupyterlab(tmp_path) as address, visit(browser, address) as seen:
+    with jupyterlab(tmp_path, NO_NEWS) as address, visit(browser, address) as seen:
         run_all(seen.page)
         expect(seen.page.locator(".live-bar")).to_have_count(11)  # through anywidget
         type_into_it(seen.page)
@@ -235,7 +235,7 @@ Widget()""",
         while b"widget-view" not in file.read_bytes():
             seen.page.wait_for_timeout(50)  # a plain sleep would hold up the page's requests
     shutil.rmtree(tmp_path / "model")
-    with jupyterlab(tmp_path) as address, visit(browser, address) as seen:
+    with jupyterlab(tmp_path, NO_NEWS) as address, visit(browser, address) as seen:
         type_into_it(seen.page)
         assert not seen.outside
 
