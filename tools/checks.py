@@ -115,7 +115,8 @@ def run_lessons(project: Project, cache: Path) -> bool:
             )
         for name, path in staged.items():
             executed = lesson.read(path)
-            outputs.save(name, Result.of(executed, package, first_error(executed)))
+            result = Result.of(executed, package, first_error(executed), path.parent, cache)
+            outputs.save(name, result)
     return status == 0
 
 

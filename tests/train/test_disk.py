@@ -4,11 +4,12 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from companion import CompanionError, launch
 from companion.files import read_json
 from companion.model import load_model
+from companion.model.folder import load_reward_model
 from companion.run import RunFolder
 from tests.helpers import (
     SMALL,
@@ -154,3 +155,11 @@ def test_so_is_its_kind(tmp_path, cli, monkeypatch):
     data = write_jsonl(tmp_path / "texts.jsonl", [{"text": "No conversation."}])
     outcome = cli("train", "lora-sft", f"data.train={data}", "--out", tmp_path / "run")
     assert "holds no conversations" in outcome.err
+
+
+def test_transformers_loads_a_reward_model_that_lora_trained(tmp_path, model_folder, pair_file):
+    fine_tune(tmp_path, model_folder, pair_file, *LORA, "objective=reward")
+    theirs = AutoModelForSequenceClassification.from_pretrained(tmp_path / "model")
+    scores = load_reward_model(tmp_path)(TOKENS + 50)
+    assert scores.abs().min() > 0.01
+    assert_close(theirs(TOKENS + 50).logits[:, 0], scores, 1e-4)
