@@ -98,7 +98,7 @@ function renderAll() {
     notice.textContent = "Loading the model …";
     notice.ariaBusy = "true";
     // It holds about as much room as a view will, so that the page does not jump.
-    notice.style.cssText = `display: grid; place-items: center; min-height: 25rem; max-width: 48rem;
+    notice.style.cssText = `display: grid; place-items: center; min-height: 25rem; max-width: 52rem;
       padding: 1rem; border: 1px solid #8884; border-radius: 12px; text-align: center`;
     let packed = el.querySelector("script[type='text/plain']")?.text ?? (await load(el.dataset.src));
     while (!packed) {
