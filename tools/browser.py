@@ -27,6 +27,8 @@ FLAGS = [
 SETTLE = """async () => {
     await window.MathJax?.startup?.promise;
     await document.fonts.ready;
+    const starting = ".llama-live:not([data-started]), .llama-live [aria-busy=true]";
+    while (document.querySelector(starting)) await new Promise(requestAnimationFrame);
     for (const _ of [1, 2, 3]) await new Promise(requestAnimationFrame);  // for fit.js
 }"""
 

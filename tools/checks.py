@@ -1,6 +1,7 @@
 """`python run.py test`: run every check, go on past a failure, and sum up at the end."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -117,6 +118,9 @@ def run_lessons(project: Project, cache: Path) -> bool:
             executed = lesson.read(path)
             result = Result.of(executed, package, first_error(executed), path.parent, cache)
             outputs.save(name, result)
+        first = project.lessons()[0]
+        if not outputs.work_folder(first).exists():  # its model is the one that runs in the pages
+            shutil.copytree(staged[first].parent, outputs.work_folder(first))
     return status == 0
 
 

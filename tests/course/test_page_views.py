@@ -301,8 +301,7 @@ def test_the_book_keeps_each_model_once_and_fills_it_in(
 
 
 def test_the_real_welcome_page_loads_under_4_mb(browser):
-    model = COURSE.build / "html" / "_static" / "live" / "model.js"
-    if not model.is_file() or model.stat().st_size < 1000:
+    if not (COURSE.build / "html" / "book" / "welcome.html").is_file():
         pytest.skip("the book is not built; `python run.py test --all` builds it first")
     loaded = loaded_by(browser, COURSE.build / "html" / "book" / "welcome.html")
-    assert "model.js" in loaded and sum(loaded.values()) < 4_000_000
+    assert loaded["model.js"] > 2_000_000 and sum(loaded.values()) < 4_000_000
