@@ -42,6 +42,7 @@ parts:
       - file: notebooks/4-scale/zero
       - file: notebooks/4-scale/trainer
       - file: notebooks/4-scale/tensor-pipeline
+      - file: notebooks/4-scale/kernel
       - file: notebooks/4-scale/slurm
       - file: notebooks/4-scale/full-run
       - file: notebooks/4-scale/project-parallel

@@ -33,6 +33,7 @@
 - 4-scale/zero
 - 4-scale/trainer
 - 4-scale/tensor-pipeline
+- 4-scale/kernel
 - 4-scale/slurm
 - 4-scale/full-run
 - 4-scale/project-parallel
