@@ -113,6 +113,7 @@ def checkout(tmp_path, monkeypatch, closed_port):
     monkeypatch.setenv("PIP_DISABLE_PIP_VERSION_CHECK", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", wheels.as_uri())
     monkeypatch.setenv("COMPANION_TORCH_INDEX", closed_port)
+    monkeypatch.setenv("COMPANION_AMD_INDEX", closed_port)
     monkeypatch.setenv("UV_NO_CONFIG", "1")
     monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"))  # it holds uv
@@ -332,20 +333,103 @@ def test_a_venv_whose_python_is_gone_is_mended(checkout, pip_calls):
 def test_the_build_follows_the_hardware(monkeypatch, system, nvidia, amd, index):
     monkeypatch.setattr(platform, "system", lambda: system)
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
-    monkeypatch.setattr(torch_build, "has_amd_gpu", lambda: amd)
+    monkeypatch.setattr(torch_build, "linux_targets", lambda: {"gfx1100"} if amd else set())
     answer = subprocess.CompletedProcess([], 0, nvidia)
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: answer)
     assert torch_build.choose_build().index == index
 
 
-def test_an_amd_gpu_is_a_node_with_simd_units(tmp_path):
+@pytest.mark.parametrize(
+    ("versions", "override", "index", "package"),
+    [
+        ([], "", "cpu", "torch"),
+        ([90012], "", "cpu", "torch"),
+        ([100305], "", "cpu", "torch"),
+        ([100306], "", "cpu", "torch"),
+        ([80003], "", "cpu", "torch"),
+        ([90010], "", "rocm7.2", "torch"),
+        ([110000, 100306], "", "rocm7.2", "torch"),
+        ([110501], "", "rocm7.2", "torch"),
+        ([0], "", "rocm7.2", "torch"),  # a driver that does not say
+        ([100301, 100306], "", "amd", "torch[device-gfx1031]"),
+        ([100100, 120001], "", "amd", "torch[device-gfx1010,device-gfx1201]"),
+        ([100301], "10.3.0", "rocm7.2", "torch"),
+        ([100301], "gfx1030", "amd", "torch[device-gfx1031]"),
+    ],
+)
+def test_on_linux_the_build_follows_the_drivers_targets(
+    tmp_path, monkeypatch, versions, override, index, package
+):
+    monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", override)
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev" / "kfd").touch()
-    for node, units in enumerate([0, 304]):
+    for node, (units, version) in enumerate([(0, 0), *((4, version) for version in versions)]):
         folder = tmp_path / f"sys/class/kfd/kfd/topology/nodes/{node}"
         folder.mkdir(parents=True)
-        (folder / "properties").write_text(f"cpu_cores_count 8\nsimd_count {units}\n")
-        assert torch_build.has_amd_gpu(tmp_path) == bool(units)
+        (folder / "properties").write_text(f"simd_count {units}\ngfx_target_version {version}\n")
+    build = torch_build.build_for_linux(torch_build.linux_targets(tmp_path))
+    assert (build.index, build.package) == (index, package)
+    assert bool(build.advice) == (index == "cpu" and bool(versions))
+    assert ("gfx90c" in build.advice) == (versions == [90012])
+
+
+@pytest.mark.parametrize(
+    ("names", "target"),
+    [
+        ("AMD Radeon(TM) Graphics\nAMD Radeon RX 9070 XT\n", "gfx1201"),
+        ("AMD Radeon RX 7700S\n", "gfx1102"),
+        ("AMD Radeon PRO W7900 Dual Slot\n", "gfx1100"),
+        ("AMD Radeon RX 6750 XT\n", "gfx1031"),
+        ("AMD Radeon(TM) 8060S Graphics\n", "gfx1151"),
+        ("AMD Radeon 780M Graphics\n", "gfx1103"),
+        ("AMD Radeon(TM) 680M\nRadeon RX 580 Series\nNVIDIA GeForce GTX 860M\n", None),
+    ],
+)
+def test_on_windows_the_build_follows_the_gpus_name(monkeypatch, names, target):
+    monkeypatch.setattr(platform, "system", lambda: "Windows")
+    monkeypatch.setattr(torch_build, "nvidia_gpus", list)
+    answer = subprocess.CompletedProcess([], 0, names)
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: answer)
+    build = torch_build.choose_build()
+    assert build.index == ("amd" if target else "cpu")
+    assert f"device-{target}" in build.package if target else build.package == "torch"
+
+
+@pytest.mark.slow
+def test_amds_index_gives_torch_and_the_kernels_for_one_target(checkout, monkeypatch, tmp_path):
+    extras = ""
+    for target in ("gfx1031", "gfx1032"):
+        wheel(tmp_path / "amd" / f"kernels-{target}", f"kernels_{target}", "1")
+        extras += f"Provides-Extra: device-{target}\n"
+        extras += f"Requires-Dist: kernels-{target}; extra == 'device-{target}'\n"
+    for version in (TESTED_VERSION, "99.0"):
+        wheel(tmp_path / "amd" / "torch", "torch", f"{version}+rocm10.0.0", extras)
+    (tmp_path / "amd" / "index.html").touch()
+    environment = bare_venv(checkout)
+    environment.ensure_installers()
+    monkeypatch.setattr(torch_build.reachable, "__defaults__", (600,))
+    monkeypatch.setattr(torch_build, "choose_build", lambda: torch_build.from_amd({"gfx1031"}))
+    monkeypatch.delenv("PIP_NO_INDEX")
+    monkeypatch.delenv("PIP_FIND_LINKS")
+    monkeypatch.setenv("PIP_INDEX_URL", os.environ["COMPANION_TORCH_INDEX"])
+    with serving(tmp_path / "amd") as address:
+        monkeypatch.setenv("COMPANION_AMD_INDEX", address)
+        environment.install_torch()
+    found = environment.describe()
+    assert found["torch"] == f"{TESTED_VERSION}+rocm10.0.0"
+    assert [file.stem for file in Path(found["packages"]).glob("kernels*.py")] == [
+        "kernels_gfx1031"
+    ]
+
+
+def test_without_amds_index_the_course_gets_the_cpus_build(
+    checkout, pip_calls, monkeypatch, capsys
+):
+    monkeypatch.setattr(torch_build, "choose_build", lambda: torch_build.from_amd({"gfx1031"}))
+    monkeypatch.setattr(torch_build, "reachable", lambda index: index.endswith("/cpu"))
+    Environment(checkout).install_torch()
+    assert pip_calls == [(f"torch=={TESTED_VERSION}", "--index-url", torch_build.index_url("cpu"))]
+    assert "will run on the CPU" in capsys.readouterr().err
 
 
 def test_an_index_that_answers_is_used(checkout, pip_calls, monkeypatch, tmp_path):

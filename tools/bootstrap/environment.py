@@ -209,7 +209,19 @@ class Environment:
 
     def install_torch(self) -> None:
         build = torch_build.choose_build()
-        tested = f"torch=={torch_build.TESTED_VERSION}"
+        if build.advice:
+            say(build.advice)
+        if build.index == "amd":
+            index = torch_build.index_url(build.index)
+            if torch_build.reachable(index) and self.pip_torch(build, ["--index-url", index]):
+                return
+            say(
+                f"Warning: {build.package} could not be installed from {index}, so the course "
+                "will run on the CPU. To try the GPU again, delete .venv and run this again. "
+                "COMPANION_AMD_INDEX can name a mirror."
+            )
+            build = torch_build.CPU
+
         source = []
         if build.index is not None:
             index = torch_build.index_url(build.index)
@@ -224,11 +236,16 @@ class Environment:
                         "this again where that address can be reached, or with a mirror of it "
                         "named in COMPANION_TORCH_INDEX."
                     )
+        self.pip_torch(build, source)
+
+    def pip_torch(self, build: torch_build.Build, source: list[str]) -> bool:
+        """With pip, since a reader's own settings for uv could outrank the index."""
+        version = torch_build.TESTED_VERSION
         title = f"Installing torch for {build.hardware}" if source else "Installing torch"
-        # With pip, since a reader's own settings for uv could outrank this index.
-        if not self.installer.pip(title, tested, *source):
-            title = f"Trying the newest torch, since {tested} may predate this Python"
-            self.installer.pip(title, f"torch>={self.oldest_torch()}", *source)
+        if self.installer.pip(title, f"{build.package}=={version}", *source):
+            return True
+        title = f"Trying the newest torch, since torch=={version} may predate this Python"
+        return self.installer.pip(title, f"{build.package}>={self.oldest_torch()}", *source)
 
 
 def forget_half_installed(packages: Path) -> None:
