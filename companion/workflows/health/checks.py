@@ -50,8 +50,8 @@ def diverged(run: History, not_finite: str) -> Finding | None:
     else:
         return None
     cure = f"{_gentler_run(run, 10)} Resuming with the same settings would go the same way."
-    if run.recipe.dtype == "float16":
-        cure += " float16 overflows easily, so try dtype=bfloat16 too."
+    if run.dtype == "float16":
+        cure += " float16 overflows easily, so try dtype=float32 too, or bfloat16 if you have it."
     return Finding("diverged", "The run diverged", evidence, cure)
 
 

@@ -57,6 +57,8 @@ class History:
     def __init__(self, folder: RunFolder, records: list[dict[str, Any]]) -> None:
         self.folder, self.records = folder, records
         self.recipe = load_recipe(folder.recipe)
+        ran_with = read_json(folder.env) if folder.env.exists() else {}
+        self.dtype = ran_with.get("dtype", self.recipe.dtype)  # the recipe may only say `auto`
         self.loss, self.val = self.curve("loss"), self.curve("val_loss")
         self.lr, self.grad = self.curve("lr"), self.curve("grad_norm")
         self.step = self.loss[-1].step
