@@ -49,6 +49,9 @@ def deepspeed_config(recipe: Recipe, dtype: torch.dtype) -> dict[str, Any]:
     config["fp16"] = config.get("fp16", {}) | {"enabled": dtype == torch.float16}
     config["bf16"] = config.pop("bfloat16", {}) | config.get("bf16", {})
     config["bf16"]["enabled"] = dtype == torch.bfloat16
+    # Left alone, it adds up the micro-batches' gradients in 16 bits. A user's file decides that.
+    if dtype != torch.float32 and config_file(recipe).parent == SHIPPED:
+        config["data_types"] = {"grad_accum_dtype": "fp32"}
     return config | {"gradient_clipping": recipe.grad_clip, "zero_force_ds_cpu_optimizer": False}
 
 
@@ -81,7 +84,7 @@ def config_file(recipe: Recipe) -> Path:
 
 def _read(recipe: Recipe) -> dict[str, Any]:
     config = _without_auto(read_json(config_file(recipe)))
-    for key in ("zero_optimization", "fp16", "bf16", "bfloat16"):
+    for key in ("zero_optimization", "fp16", "bf16", "bfloat16", "data_types"):
         if not isinstance(config.get(key, {}), dict):
             raise CompanionError(f"In {config_file(recipe)}, `{key}` should be an object, {{...}}.")
     return config

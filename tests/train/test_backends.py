@@ -68,6 +68,7 @@ OTHER_RESULT = {
     "fsdp muon": ["backend=fsdp", "optimizer=muon", "model.tie_embeddings=false"],
     "fsdp float16": ["backend=fsdp", "dtype=float16"],
     "zero2 float16": ["zero_stage=2", "dtype=float16"],
+    "zero1 bfloat16": ["zero_stage=1", "dtype=bfloat16"],  # DeepSpeed has an optimizer just for it
     "zero3 bfloat16": ["zero_stage=3", "dtype=bfloat16"],
 }
 OWN_FILE = {
@@ -170,7 +171,7 @@ def test_a_sharded_run_leaves_whole_stock_models(runs, name):
 
 def test_sixteen_bits_and_muon_learn_as_they_should(runs, tmp_path):
     one = losses(metrics(runs.folder / "one"))
-    for name in ("fsdp float16", "zero2 float16", "zero3 bfloat16"):
+    for name in ("fsdp float16", "zero2 float16", "zero1 bfloat16", "zero3 bfloat16"):
         assert_close(losses(metrics(runs.folder / name)), one, 3e-3)
         assert losses(metrics(runs.folder / name)) != one
     muon = train(tmp_path, runs.data, *SFT, *OTHER_RESULT["fsdp muon"][1:])

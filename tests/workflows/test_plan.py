@@ -21,13 +21,14 @@ from companion.recipe import load_recipe
 from companion.train.optimizers import make_optimizers
 from companion.train.starting_model import adapt
 from companion.workflows import stopwatch
-from companion.workflows.plan import GPUS, as_text, machine, make_job, plan
-from companion.workflows.plan.costs import block_activations
+from companion.workflows.plan import GPUS, as_text, costs, machine, make_job, plan
+from companion.workflows.plan.costs import attention_is_fused, block_activations
 from companion.workflows.plan.machine import find_gpu
 from companion.workflows.plan.shape import count_parameters, flops_per_token
 from tests.helpers import COMPANION, SMALL, steps_taken, train
 
 ODD = ["model.dim=48", "model.n_heads=4", "model.n_kv_heads=2", "model.hidden_dim=80", "seq_len=24"]
+HEADS_OF_50 = ["model.dim=200", "model.n_heads=4", "model.n_kv_heads=4"]
 QWEN = {
     "model_type": "qwen2",
     "vocab_size": 151936,
@@ -157,8 +158,10 @@ def test_lasting_memory_is_what_a_step_leaves(optimizer, trained):
     ("change", "gigabytes"),  # Rajbhandari and others (2019), figure 1: 7.5 billion on 64 GPUs
     [("backend=ddp", 120), ("zero_stage=1", 31.4), ("zero_stage=2", 16.6), ("zero_stage=3", 1.88)],
 )
-def test_sharding_gives_the_zero_papers_figures(change, gigabytes):
-    found = plan("215m", change, gpu="a100-80gb", nproc=64)
+def test_sharding_gives_the_zero_papers_figures(tmp_path, change, gigabytes):
+    write_json(tmp_path / "paper.json", {})  # DeepSpeed's own default sums in 16 bits
+    as_there = [f"deepspeed_config={tmp_path / 'paper.json'}"] if "zero" in change else []
+    found = plan("215m", change, *as_there, gpu="a100-80gb", nproc=64)
     lasting = sum(found["memory"][kind] for kind in ("weights", "gradients", "optimizer"))
     assert 7.5 * lasting / found["parameters"] == pytest.approx(gigabytes, rel=0.005)
 
@@ -303,3 +306,41 @@ def test_the_books_table_of_gpus_is_the_packages():
         assert (
             f"| `{key}` | {gpu.gib} | {gpu.tflops_16} | {gpu.tflops_32} | {gpu.gb_per_s} |" in page
         )
+
+
+@pytest.mark.parametrize(("stage", "shares"), [(1, 1), (2, 4), (3, 4)])
+def test_deepspeeds_gradients_are_counted_in_float32(stage, shares):
+    found = plan("215m", zero_stage=stage, gpu="a100-80gb", nproc=4)
+    assert found["memory"]["gradients"] == 4 * found["parameters"] / shares
+
+
+@pytest.mark.parametrize(
+    ("gpu", "changes", "fused"),
+    [
+        ("rx-6950-xt", [], False),
+        ("rx-7900-xtx", [], True),
+        ("t4", [], True),
+        ("t4", HEADS_OF_50, False),
+        ("h100", HEADS_OF_50, True),
+        (
+            "h100",
+            [*HEADS_OF_50, "dtype=float32"],
+            False,
+        ),
+    ],
+)
+def test_a_named_gpu_keeps_every_score_where_it_has_no_kernel(gpu, changes, fused):
+    found = plan("83m", *changes, gpu=gpu)
+    plain = plan("83m", *changes, "model.attention=plain", gpu=gpu)
+    assert (found["memory"]["activations"] < plain["memory"]["activations"]) == fused
+    assert ("no fused attention" in as_text(found)) != fused
+
+
+@pytest.mark.parametrize(("dropout", "fused"), [(0, True), (0.1, False)])
+def test_the_present_gpu_is_asked_whether_it_has_a_kernel(monkeypatch, dropout, fused):
+    """The CPU answers for it. Its own fused kernel cannot do dropout."""
+    cpu, ask = torch.device("cpu"), machine.has_fused_attention
+    monkeypatch.setattr(costs, "has_fused_attention", lambda _, *rest: ask(cpu, *rest))
+    job = job_for(f"model.dropout={dropout}")
+    job = replace(job, machine=replace(job.machine, device=torch.device("cuda")))
+    assert attention_is_fused(job) == fused

@@ -1,8 +1,9 @@
 """DeepSpeed's ZeRO: stage 1 shards the optimizer, 2 the gradients too, and 3 the weights too."""
 
 import math
+import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from typing import Any
 
 import torch
@@ -36,7 +37,8 @@ class DeepSpeed(Backend):
         }
         exact = {weight: weight.data for weight in self.weights.values()}
         adamw = self.optimizers.pop()  # the engine steps it, so the loop must not
-        self.forward, *_ = deepspeed.initialize(model=objective, optimizer=adamw, config=config)
+        with redirect_stdout(sys.stderr):  # it may print how much memory it uses
+            self.forward, *_ = deepspeed.initialize(model=objective, optimizer=adamw, config=config)
         self.undo_rounding(exact)
 
     def wrap(self, objective: NextToken) -> nn.Module:
@@ -92,10 +94,10 @@ class DeepSpeed(Backend):
         return {"step": torch.tensor(float(shards[0]["step"])), **moments}
 
     def scaler_state(self) -> dict[str, Any]:
-        scaler = self.forward.optimizer.loss_scaler
-        if self.dtype != torch.float16 or not scaler.dynamic:
+        if self.dtype != torch.float16:
             return {}
-        return {key: getattr(scaler, key) for key in SCALER}
+        scaler = self.forward.optimizer.loss_scaler
+        return {key: getattr(scaler, key) for key in SCALER} if scaler.dynamic else {}
 
     def make_room_for_state(self) -> None:
         """The engine does that at its first update. This one has no rows, and changes no weight."""

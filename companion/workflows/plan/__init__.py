@@ -167,6 +167,12 @@ def _caveats(job: Job, timed: bool) -> list[str]:
         notes.append("Every reply is taken to be as long as grpo.max_new_tokens and seq_len allow.")
     if ".py:" in (job.recipe.grpo.reward or ""):
         notes.append("Whatever your reward function holds in memory is not counted.")
+    on_a_gpu = job.machine.device.type == "cuda"
+    if on_a_gpu and job.config.attention == "fused" and not costs.attention_is_fused(job):
+        notes.append(
+            "PyTorch has no fused attention for this model on this GPU, so the activations hold "
+            "every score, and grow with the square of seq_len."
+        )
     if job.weights.quantized and job.machine.device.type == "cpu":
         notes.append("On a CPU, QLoRA lowers no peak: the model is read and saved in float32.")
     elif job.weights.quantized:

@@ -14,7 +14,7 @@ from companion.model.bnb import BLOCK
 from companion.train.objectives.next_token import SAMPLE_TOKENS
 from companion.train.tuned import keeps_less, rows_at_once
 from companion.workflows.plan.job import Job
-from companion.workflows.plan.machine import Gpu
+from companion.workflows.plan.machine import Gpu, has_fused_attention
 from companion.workflows.plan.shape import flops_per_token
 from companion.workflows.stopwatch import Costs, in_new_processes
 
@@ -105,7 +105,7 @@ def _state(job: Job) -> dict[str, float]:
     held = width * unquantized + NF4_BYTES * weights.quantized
     kinds = {
         "weights": held / (ranks if stage >= 3 else 1) + weights.buffer_bytes,
-        "gradients": width * weights.trained / (ranks if stage >= 2 else 1),
+        "gradients": job.gradient_width * weights.trained / (ranks if stage >= 2 else 1),
         "optimizer": optimizer / (ranks if stage >= 1 else 1),
     }
     if job.recipe.needs_reference and not job.recipe.lora.rank:  # each rank has all of it
@@ -133,7 +133,7 @@ def block_activations(job: Job, length: int, trained: frozenset[str]) -> int:
     # Each norm keeps its input in float32 and, if its gain is trained, a unit vector.
     size = config.dim * (2 * 4 + (4 if autocast else width) * len(trained & NORMS))
     size += 3 * width * config.hidden_dim + 2 * width * config.dim * bool(config.dropout)
-    if _attention_is_fused(job):
+    if attention_is_fused(job):
         size += 4 * width * heads + width * length * job.recipe.data.packing  # packed rows' mask
     else:
         for_each_score = 4 + 2 * (width == 2) + (width + 4) * bool(config.dropout)
@@ -150,13 +150,21 @@ def block_activations(job: Job, length: int, trained: frozenset[str]) -> int:
     return size
 
 
-def _attention_is_fused(job: Job) -> bool:
-    machine = job.machine
+def attention_is_fused(job: Job) -> bool:
+    """If it is not, every head keeps a score for every pair of tokens."""
+    machine, masked = job.machine, job.recipe.data.packing
     if job.config.attention == "plain" or machine.device.type == "mps":
         return False
     if machine.device.type == "cpu":
         return not job.config.dropout
-    return machine.gpu is None or machine.gpu.fused_attention
+    head_dim = job.config.head_dim
+    if machine.gpu is None:
+        dtype, dropout = machine.dtype, job.config.dropout
+        return has_fused_attention(machine.device, dtype, head_dim, masked, dropout)
+    # There are two kernels. FlashAttention came with bfloat16, and the other needs aligned heads.
+    flash = machine.gpu.bfloat16 and job.width == 2 and not masked and head_dim <= 256
+    aligned = head_dim * job.width % 16 == 0
+    return machine.gpu.fused_attention and (flash or aligned)
 
 
 def _logits(job: Job, targets: int) -> int:

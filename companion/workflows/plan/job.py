@@ -118,6 +118,14 @@ class Job:
         offloaded = isinstance(offload, dict) and offload.get("device") == "cpu"
         return zero_stage(self.recipe), offloaded
 
+    @cached_property
+    def gradient_width(self) -> int:
+        """The bytes in a number of the summed gradient. A user's DeepSpeed file may keep 2."""
+        if self.backend != "deepspeed" or self.width == 4:
+            return 4
+        types = deepspeed_config(self.recipe, torch.bfloat16).get("data_types", {})
+        return 4 if types.get("grad_accum_dtype") == "fp32" else 2
+
 
 def packed(corpus: Corpus, seq_len: int) -> Corpus:
     """The same conversations, several to a row."""

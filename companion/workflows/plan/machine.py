@@ -1,12 +1,16 @@
 """The hardware that a plan is for: this machine's, or a GPU known by its published figures."""
 
 import re
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import psutil
 import torch
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from companion.device import describe, devices_for_ranks, pick_dtype
 from companion.errors import CompanionError
@@ -96,6 +100,23 @@ def named_machine(recipe: Recipe, name: str, nproc: int | None) -> Machine:
     best = "bfloat16" if gpu.bfloat16 else "float16"
     dtype = best if recipe.dtype == "auto" else recipe.dtype
     return Machine(gpu.title, torch.device("cuda"), nproc or 1, dtype, gpu.gib * 2**30, gpu)
+
+
+@cache
+def has_fused_attention(
+    device: torch.device, dtype: str, head_dim: int, masked: bool, dropout: float
+) -> bool:
+    """Ask PyTorch. It depends on the GPU, the build, and variables that turn kernels on."""
+    kind = getattr(torch, dtype)
+    q = torch.zeros(1, 1, 64, head_dim, device=device, dtype=kind, requires_grad=True)
+    mask = torch.ones(1, 1, 64, 64, device=device, dtype=torch.bool) if masked else None
+    fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    try:
+        with warnings.catch_warnings(action="ignore"), sdpa_kernel(fused):
+            F.scaled_dot_product_attention(q, q, q, mask, dropout, is_causal=not masked)
+    except RuntimeError:  # no available kernel
+        return False
+    return True
 
 
 def free_host_memory() -> int:

@@ -53,6 +53,7 @@ LLAMA = {
     "ddp": ["backend=ddp"],
     "zero1": ["zero_stage=1"],
     "zero2": ["zero_stage=2", "offload_optimizer=true"],
+    "zero1 bfloat16": ["zero_stage=1", "dtype=bfloat16"],  # DeepSpeed has an optimizer just for it
     "zero3 bfloat16": ["zero_stage=3", "dtype=bfloat16"],
 }
 LORA = ["lora.rank=4", "data.packing=true", "steps=6"]
