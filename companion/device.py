@@ -4,18 +4,37 @@ PyTorch's ROCm build answers to the name `cuda`, so one path serves AMD and NVID
 """
 
 import ctypes
+import os
 import platform
 import re
-from contextlib import AbstractContextManager, nullcontext
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache
 
 import torch
 
+from companion.console import warn
 from companion.errors import CompanionError
+from companion.files import cache_folder, digest
 
 # The graphics inside Ryzen processors. Not every ROCm release reports them as integrated.
 _INTEGRATED = re.compile(r"gfx(90[29c]|103[3567]|1103|115\d)")
 # Vega, RDNA 1 and RDNA 2 have no bfloat16 instructions, though PyTorch says yes for any AMD GPU.
 _EMULATED_BFLOAT16 = re.compile(r"gfx(90[0269c]|10\d\d)")
+
+# PyTorch's own kernels, and a matrix product, which comes from the maker's library.
+FIRST_KERNELS = """
+import sys, torch
+if torch.cuda.is_available() or torch.backends.mps.is_available():
+    print("sees a GPU", flush=True)
+    ones = torch.ones(64, 64, device=sys.argv[1])
+    if (ones @ ones).sum().item() != 64**3:
+        sys.exit("Error: a matrix product gave the wrong result")
+    print("it works", flush=True)
+"""
+SECONDS_FOR_FIRST_KERNELS = 120
 
 
 def pick_devices(devices: str | list[int] = "auto") -> list[torch.device]:
@@ -43,6 +62,67 @@ def pick_devices(devices: str | list[int] = "auto") -> list[torch.device]:
     return [device for device in found if not is_integrated(device)] or found
 
 
+def working_devices(devices: str | list[int] = "auto") -> list[torch.device]:
+    """`pick_devices`, without the GPUs that cannot compute. If none is left, the CPU.
+
+    Only `auto` passes a GPU over, and not in a Slurm job, which would waste the GPUs it was given.
+    """
+    found = pick_devices(devices)
+    working = []
+    for device in found:
+        failure = "" if device.type == "cpu" else first_kernel_failure(device)
+        if not failure:
+            working.append(device)
+            continue
+        cause = f"{describe(device)}, {device}, fails its first kernel: {failure}."
+        if devices != "auto" or "SLURM_JOB_ID" in os.environ:
+            raise CompanionError(
+                f"{cause} `companion doctor` gives the cure. Until then, set devices to other "
+                "GPUs, or to cpu."
+            )
+        _warn_once(f"{cause} It is not used. `companion doctor` gives the cure.")
+    if not working:
+        _warn_once("no GPU works, so this runs on the CPU.")
+    return working or [torch.device("cpu")]
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warn(message)
+
+
+@cache
+def first_kernel_failure(gpu: torch.device) -> str:
+    """Why this PyTorch cannot compute on a GPU that it sees. Empty if it can.
+
+    A library with no kernels for the GPU may abort the process, so another process tries. That
+    takes seconds, so the cache remembers each kind of GPU that has passed.
+    """
+    target = gfx_target(gpu) if gpu.type == "cuda" else ""
+    kind = digest(torch.__file__, torch.__version__, describe(gpu), target)
+    passed = cache_folder() / "gpus" / kind
+    if os.path.exists(passed):  # noqa: PTH110  (Path.exists raises if the cache is unreadable)
+        return ""
+
+    command = [sys.executable, "-P", "-c", FIRST_KERNELS, str(gpu)]
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=SECONDS_FOR_FIRST_KERNELS)
+        said, errors, ending = done.stdout, done.stderr, f"it ended with status {done.returncode}"
+    except subprocess.TimeoutExpired as late:
+        said, errors, ending = late.stdout or b"", late.stderr or b"", "it gave no answer"
+    if b"it works" in said:
+        with suppress(OSError):
+            passed.parent.mkdir(parents=True, exist_ok=True)
+            passed.touch()
+        return ""
+
+    # A GPU that is full or taken is not broken, and one that was never reached was not tried.
+    if b"sees a GPU" not in said or re.search(b"out of memory|ALLOC_FAILED|busy", errors):
+        return ""
+    complaints = re.findall(r".*(?:[Ee]rror:|\bfault\b).*", errors.decode(errors="replace"))
+    return complaints[-1].strip().rstrip(".")[:300] if complaints else ending
+
+
 def is_integrated(gpu: torch.device) -> bool:
     flagged = torch.cuda.get_device_properties(gpu).is_integrated
     return bool(flagged or _INTEGRATED.fullmatch(gfx_target(gpu)))
@@ -57,7 +137,7 @@ def gfx_target(gpu: torch.device) -> str:
 
 def devices_for_ranks(devices: str | list[int], nproc: int | None) -> list[torch.device]:
     """One device for each process. Processes can share the CPU, but not a GPU."""
-    found = pick_devices(devices)
+    found = working_devices(devices)
     if nproc is None:
         return found
     if found[0].type == "cpu":
@@ -121,6 +201,34 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
     if dtype == torch.float32:
         return nullcontext()
     return torch.autocast(device.type, dtype)
+
+
+@contextmanager
+def changing_shapes() -> Iterator[None]:
+    """Keep cuDNN's attention out of work whose lengths keep changing.
+
+    PyTorch prefers it on the H100 and the B200, and it makes a new plan for every new shape, which
+    takes far longer than the attention itself. The other fused kernels need no plan.
+    """
+    flags = torch.backends.cuda
+    # With the plain kernel off, the caller has chosen kernels, and may have left no other.
+    if not (flags.cudnn_sdp_enabled() and flags.math_sdp_enabled()):
+        yield
+        return
+    flags.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        flags.enable_cudnn_sdp(True)
+
+
+def check_distributed(purpose: str) -> None:
+    if not torch.distributed.is_available():
+        raise CompanionError(
+            f"{purpose} needs torch.distributed, and PyTorch {torch.__version__} was built without "
+            "it. Install another build, or train in one process: with `--nproc 1`, backend=auto, "
+            "trainer=companion and no launcher."
+        )
 
 
 def describe(device: torch.device) -> str:

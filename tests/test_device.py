@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from companion import device
 from companion.device import devices_for_ranks, pick_dtype
 from companion.errors import CompanionError
 from companion.recipe import load_recipe
@@ -27,6 +28,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device", nullcontext)
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: bfloat16)
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: apple)
+        monkeypatch.setattr(device, "first_kernel_failure", lambda gpu: "")
 
     return simulate
 

@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from companion.console import note
+from companion.device import changing_shapes
 from companion.errors import CompanionError
 from companion.inference.loading import check_vocabulary
 from companion.inference.sampling import NAN_SCORES, Sampling, choose, own_settings, penalized
@@ -189,7 +190,7 @@ class Decoder:
 
     @torch.no_grad()
     def _read(self, tokens: Int[Tensor, "B T"]) -> Float[Tensor, "B V"]:
-        with evaluating(self.model):
+        with evaluating(self.model), changing_shapes():
             if self.tokens is None:
                 logits = self._with_the_cache(tokens)
             else:

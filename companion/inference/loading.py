@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from companion.device import pick_devices, pick_dtype
+from companion.device import pick_dtype, working_devices
 from companion.errors import CompanionError
 from companion.hub import base_of, find_model
 from companion.model import Llama
@@ -35,7 +35,7 @@ def load(
     """
     folder = find_model(name)
     tokenizer = load_tokenizer(folder)
-    where = pick_devices(device)[0]
+    where = working_devices(device)[0]
     kind = pick_dtype("auto" if dtype == "int8" else dtype, where)
     code = code_of(folder, trust_code)
     # Plain weights stay in their files for now, so a model in int8 is never whole in more bits.

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from companion.console import note
-from companion.device import pick_devices
+from companion.device import check_distributed, working_devices
 from companion.errors import CompanionError, TrainingFailed
 from companion.launch.foreground import first_failure, own_run
 from companion.launch.resume import check_folder
@@ -46,6 +46,7 @@ def is_rank(nproc: int | None) -> bool:
 
 def train_as_rank(recipe: Recipe, out: str | Path) -> str | None:
     """Rank 0 returns the run's last state, and the others None."""
+    check_distributed("Training under a launcher")
     launcher = os.getppid()
     die_with(launcher)
     run = RunFolder(out)
@@ -89,7 +90,9 @@ def _check_launcher(recipe: Recipe) -> None:
 
 
 def _own_device(recipe: Recipe) -> torch.device:
-    found, local_rank = pick_devices(recipe.devices), int(os.environ["LOCAL_RANK"])
+    """The launcher has counted on the GPUs, so one that fails is an error, even with `auto`."""
+    wanted = "cuda" if recipe.devices == "auto" and torch.cuda.is_available() else recipe.devices
+    found, local_rank = working_devices(wanted), int(os.environ["LOCAL_RANK"])
     if found[0].type == "cpu":
         return found[0]
     if local_rank >= len(found):
@@ -100,7 +103,7 @@ def _own_device(recipe: Recipe) -> torch.device:
     return found[local_rank]
 
 
-def _wait_for(store: dist.Store, key: str) -> bytes | None:
+def _wait_for(store: "dist.Store", key: str) -> bytes | None:
     """The key's value, once rank 0 sets it. There is no time limit: packing can take hours."""
     with suppress(dist.DistError):  # the store may end with rank 0, which has said why
         while not store.check([key]):

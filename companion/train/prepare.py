@@ -14,7 +14,7 @@ from companion.data.pack import READER_VERSION, pack
 from companion.data.packed import INDEX, Packed, for_a_tokenizer
 from companion.data.sources import Source
 from companion.data.split import Bins, check_files, is_a_copy, left_out, shared
-from companion.device import pick_dtype
+from companion.device import check_distributed, pick_dtype
 from companion.errors import CompanionError
 from companion.files import cache_folder, digest, file_digest, read_json
 from companion.folders import new_folder
@@ -103,6 +103,10 @@ def check_backend(recipe: Recipe, devices: list[torch.device]) -> None:
     if others:
         raise CompanionError(MIXED_GPUS)
     backend = recipe.backend_for(len(devices))
+    if backend != "single":
+        check_distributed(f"backend={backend}")
+    if recipe.trainer == "transformers":  # Trainer imports it even for one process
+        check_distributed("trainer=transformers")
     if backend != "single" and devices[0].type == "mps":
         raise CompanionError(
             f"backend={backend} does not run on Apple's GPU. Use backend=auto or devices=cpu."

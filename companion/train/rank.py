@@ -4,6 +4,7 @@ import os
 import re
 import time
 import traceback
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -12,7 +13,7 @@ import torch
 
 from companion.data.batches import Rows
 from companion.data.mix import all_rows
-from companion.device import take_device
+from companion.device import changing_shapes, take_device
 from companion.errors import CompanionError, first_line
 from companion.files import read_json, write_json
 from companion.model import save_model
@@ -48,12 +49,14 @@ def run_rank(run: RunFolder, devices: list[torch.device], rank: int | None = Non
         if rank is not None and device.type == "cuda":
             # DeepSpeed and Transformers take this for the number of the GPU.
             os.environ["LOCAL_RANK"] = str(device.index)
-        if recipe.trainer == "transformers":
-            from companion.train.hf.run import run_trainer
+        is_text = OBJECTIVES[recipe.objective].reads == "text"  # only text fills every row
+        with nullcontext() if is_text else changing_shapes():
+            if recipe.trainer == "transformers":
+                from companion.train.hf.run import run_trainer
 
-            run_trainer(run, recipe, _all_rows(run, recipe), devices, rank)
-        else:
-            _train(run, recipe, devices, rank)
+                run_trainer(run, recipe, _all_rows(run, recipe), devices, rank)
+            else:
+                _train(run, recipe, devices, rank)
     except Exception as error:
         report = {
             "rank": rank or 0,

@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 
 from companion.data.batches import IGNORE, Mix, Rows
 from companion.data.mix import corpus_names
-from companion.device import describe
+from companion.device import changing_shapes, describe
 from companion.errors import CompanionError, TrainingFailed, first_line
 from companion.files import (
     append_record,
@@ -124,8 +124,8 @@ class Recorder:
             append_record(self.run.metrics, {"step": step, **measured})
 
     def _validate(self, step: int) -> dict[str, float]:
-        measured = {}
-        with evaluating(self.backend.model), uncompiled():
+        measured: dict[str, float] = {}
+        with evaluating(self.backend.model), uncompiled(), changing_shapes():
             if self._validated():
                 measured |= self._val_losses()
             if step == self.last and self.test_rows:

@@ -165,7 +165,7 @@ def test_a_mistake_is_refused_before_anything_starts(cli, monkeypatch, arguments
 
 
 def test_more_processes_than_gpus(cli, monkeypatch):
-    monkeypatch.setattr(devices, "pick_devices", lambda _: [torch.device("cuda", 0)])
+    monkeypatch.setattr(devices, "working_devices", lambda _: [torch.device("cuda", 0)])
     result = cli("bench", "--nproc=2")
     assert result.code == 2
     assert "2 processes need 2 GPUs, and there are 1" in result.err

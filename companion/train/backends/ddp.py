@@ -1,6 +1,7 @@
 """Data parallelism: every rank has a whole copy of the model, and takes some of the rows."""
 
 import gc
+import inspect
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -29,11 +30,15 @@ class DDP(Backend):
 
     def wrap(self, objective: NextToken) -> nn.Module:
         self.rank, self.world_size = join_group(self.device, self.dtype)
+        # Buffers need not be sent before every forward pass. PyTorch 2.13 renamed that option.
+        is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        option = "forward_sync_buffers" if is_renamed else "broadcast_buffers"
+        no_buffers: dict[str, Any] = {option: False}
         return DistributedDataParallel(
             objective.to(self.device),
             [self.device] if self.device.type == "cuda" else None,
-            broadcast_buffers=False,
             find_unused_parameters=not is_llama(self.model),  # an expert may get no token
+            **no_buffers,
         )
 
     def accumulating(self, batches: list[Any]) -> Iterator[Any]:

@@ -2,7 +2,7 @@
 
 import torch
 
-from companion.device import pick_devices
+from companion.device import working_devices
 from companion.errors import CompanionError, require
 from companion.hub import base_of, find_base, find_model
 from companion.model.adapter import plain_lora_config
@@ -33,7 +33,7 @@ def check_model(recipe: Recipe, tokenizer: Tokenizer | None = None) -> None:
 
 def check_settings(recipe: Recipe) -> None:
     check_keys(recipe)
-    if recipe.dtype == "float16" and pick_devices(recipe.devices)[0].type == "cpu":
+    if recipe.dtype == "float16" and working_devices(recipe.devices)[0].type == "cpu":
         raise CompanionError("Trainer has no float16 on the CPU. Use dtype=auto or dtype=bfloat16.")
 
 
