@@ -22,6 +22,7 @@ from torch import Tensor
 from companion.console import progress
 from companion.data.task_layouts import Task
 from companion.data.tasks import Questions
+from companion.device import changing_shapes
 from companion.errors import CompanionError
 from companion.inference.examination import (
     BETWEEN_EXAMPLES,
@@ -68,7 +69,7 @@ def log_likelihoods(model: Llama, pairs: Sequence[tuple[Ids, Ids]]) -> list[floa
     score_all = _tree if can_share else _one_by_one
     split = Split(model)
 
-    with progress("Evaluating", len(pairs)) as update, evaluating(model):
+    with progress("Evaluating", len(pairs)) as update, evaluating(model), changing_shapes():
         for batch in _batches([len(prompt) for prompt in prompts], cached=0):
             chosen = [prompts[i] for i in batch]
             numbers = [number for prompt in chosen for number in asking[prompt]]
