@@ -28,6 +28,8 @@ def speaking(language: ModuleType, kernel: Any) -> Any:
     if not isinstance(function, FunctionType):
         return function
     names = function.__globals__ | {"tl": language}
+    if language is checked:  # as when compiled, a loop's counter is not a constant
+        names["range"] = lambda *ends: map(checked.Block, range(*ends))
     for name in function.__code__.co_names:
         if name != function.__name__ and hasattr(names.get(name), "fn"):
             names[name] = speaking(language, names[name])
@@ -137,8 +139,13 @@ ERRORS = {
     "a kernel there is no PyTorch: write `tl.sum(x, axis=0)`, `tl.sqrt(x)` and so on.",
     r"unexpected keyword argument '(dim|keepdim)'": "Triton says `axis` for PyTorch's `dim`, and "
     "`keep_dims` for `keepdim`.",
-    r"only integer scalar arrays": "Python's own functions want plain numbers, and this is a "
-    "block. Use `tl.sqrt`, `tl.exp` and so on.",
+    r"only integer scalar arrays.*\n.*math\.": "`math` wants plain numbers, and this is a block. "
+    "Use `tl.sqrt`, `tl.exp` and so on.",
+    r"(truth value of an array|only integer scalar arrays).*\n.*\bmax\(": "For the larger of two "
+    "blocks, place by place, use `tl.maximum`. `tl.max` takes one block and an axis.",
+    r"truth value of an array": "`if`, `and` and `or` want one value, and this is a whole block. "
+    "Use `tl.where`, `&` and `|`.",
+    r"^AxisError": "This block has no such axis. One row has only axis 0, and a tile has 0 and 1.",
     r"takes no index": "A block cannot be sliced or indexed, except to add an axis, as in "
     "`x[:, None]`. Use a mask, or `tl.where`.",
     r"takes float32": "`tl.sqrt` and `tl.exp` want float32. Convert with `.to(tl.float32)`.",

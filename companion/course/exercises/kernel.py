@@ -243,6 +243,9 @@ ATTENTION_MISTAKES = {
     "loop's body with `top = new_top`.",
     "not divided": "You store `mix` as it is. After the loop, divide it by `total[:, None]`.",
     "unscaled": "You never multiply the scores by `scale`.",
+    "over scale": "You divide the scores by `scale`. It is already 1 / √d, so multiply.",
+    "sees future": "Your causal mask is the wrong way round. Queries run down a tile and keys "
+    "across it, so keep `keys[None, :] <= rows[:, None]`.",
     "no causal mask": "Queries see later keys in the tile on the diagonal. A load's mask guards "
     "memory, and hides no scores: use `tl.where` to set those to −inf.",
     "sees all": "Every query sees every key. Stop at the diagonal, and there use `tl.where` to set "
@@ -254,6 +257,9 @@ ATTENTION_MISTAKES = {
     "first head": "Every program reads the keys and values of head 0. Add `head` to their offsets.",
     "top along keys": "You subtract `new_top` along the keys. A tile is square, so that raises no "
     "error, but each query has its own top: use `new_top[:, None]`.",
+    "top down": "You take the maximum over the queries. Take it over the keys, with `axis=1`.",
+    "tile's top": "Your new top is this tile's alone, so the old sums can grow and overflow. "
+    "Take `tl.maximum` of it and the old `top`.",
     "total down": "You sum the shares over the queries. Sum over the keys, with `axis=1`.",
     "no other": "Your load of `v` has a mask but no `other`, so the masked places may hold "
     "anything, and 0 × NaN is NaN. Give it `other=0.0`.",
@@ -273,10 +279,12 @@ def _flawed_attention(slips: Slips, *args: Any) -> None:
         offsets = pick(head, {"first head": 0}) + keys * d + across
         k = tl.load(k_ptr + offsets, keys < T, 0.0)
         v = tl.load(v_ptr + offsets, keys < T, pick(0.0, {"no other": torch.nan}))
-        scores = tl.dot(q, k.T) * pick(scale, {"unscaled": 1})
+        scores = tl.dot(q, k.T) * pick(scale, {"unscaled": 1, "over scale": 1 / scale})
         masks = {"hides self": rows > keys.T, "no causal mask": True, "sees all": True}
+        masks["sees future"] = keys <= rows.T
         scores = tl.where(pick(rows >= keys.T, masks), scores, pick(-torch.inf, {"zero fill": 0}))
-        new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
+        highest = tl.max(scores, pick(1, {"top down": 0}))[:, None]
+        new_top = pick(tl.maximum(top, highest), {"tile's top": highest})
         shrink = pick(tl.exp(top - new_top), {"never shrunk": 1})
         shares = tl.exp(scores - pick(new_top, {"top along keys": new_top.T}))
         added = tl.sum(shares, pick(1, {"total down": 0}))[:, None]

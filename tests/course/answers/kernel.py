@@ -394,3 +394,71 @@ def keys_not_transposed(Q, K, V, Out, T, scale, d: tl.constexpr, BLOCK: tl.const
         p, c = tl.exp(a - n), tl.exp(m - n)
         z, acc, m = c * z + tl.sum(p, 1)[:, None], c * acc + tl.dot(p.to(v.dtype), v), n
     tl.store(Out + base + t * d, acc / z, t < T)
+
+
+@wrong("attention", "wrong way round")
+def mask_turned_over(Q, K, V, Out, T, scale, d: tl.constexpr, BLOCK: tl.constexpr):
+    base, i = tl.program_id(1) * T * d + tl.arange(0, d), tl.program_id(0) * BLOCK
+    t = i + tl.arange(0, BLOCK)[:, None]
+    q = tl.load(Q + base + t * d, t < T, 0.0)
+    m = tl.full([BLOCK, 1], -float("inf"), tl.float32)
+    z, acc = tl.zeros([BLOCK, 1], tl.float32), tl.zeros([BLOCK, d], tl.float32)
+    for j in range(0, i + BLOCK, BLOCK):
+        s = j + tl.arange(0, BLOCK)[:, None]
+        k, v = tl.load(K + base + s * d, s < T, 0.0), tl.load(V + base + s * d, s < T, 0.0)
+        a = tl.where(s <= t.T, scale * tl.dot(q, k.T), -float("inf"))
+        n = tl.maximum(m, tl.max(a, 1, keep_dims=True))
+        p, c = tl.exp(a - n), tl.exp(m - n)
+        z, acc, m = c * z + tl.sum(p, 1)[:, None], c * acc + tl.dot(p.to(v.dtype), v), n
+    tl.store(Out + base + t * d, acc / z, t < T)
+
+
+@wrong("attention", "power of two")
+def range_from_the_counter(Q, K, V, Out, T, scale, d: tl.constexpr, BLOCK: tl.constexpr):
+    base, i = tl.program_id(1) * T * d + tl.arange(0, d), tl.program_id(0) * BLOCK
+    t = i + tl.arange(0, BLOCK)[:, None]
+    q = tl.load(Q + base + t * d, t < T, 0.0)
+    m = tl.full([BLOCK, 1], -float("inf"), tl.float32)
+    z, acc = tl.zeros([BLOCK, 1], tl.float32), tl.zeros([BLOCK, d], tl.float32)
+    for j in range(0, i + BLOCK, BLOCK):
+        s = tl.arange(j, j + BLOCK)[:, None]
+        k, v = tl.load(K + base + s * d, s < T, 0.0), tl.load(V + base + s * d, s < T, 0.0)
+        a = tl.where(t >= s.T, scale * tl.dot(q, k.T), -float("inf"))
+        n = tl.maximum(m, tl.max(a, 1, keep_dims=True))
+        p, c = tl.exp(a - n), tl.exp(m - n)
+        z, acc, m = c * z + tl.sum(p, 1)[:, None], c * acc + tl.dot(p.to(v.dtype), v), n
+    tl.store(Out + base + t * d, acc / z, t < T)
+
+
+@wrong("attention", "use `tl.maximum`")
+def pythons_max(Q, K, V, Out, T, scale, d: tl.constexpr, BLOCK: tl.constexpr):
+    base, i = tl.program_id(1) * T * d + tl.arange(0, d), tl.program_id(0) * BLOCK
+    t = i + tl.arange(0, BLOCK)[:, None]
+    q = tl.load(Q + base + t * d, t < T, 0.0)
+    m = tl.full([BLOCK, 1], -float("inf"), tl.float32)
+    z, acc = tl.zeros([BLOCK, 1], tl.float32), tl.zeros([BLOCK, d], tl.float32)
+    for j in range(0, i + BLOCK, BLOCK):
+        s = j + tl.arange(0, BLOCK)[:, None]
+        k, v = tl.load(K + base + s * d, s < T, 0.0), tl.load(V + base + s * d, s < T, 0.0)
+        a = tl.where(t >= s.T, scale * tl.dot(q, k.T), -float("inf"))
+        n = max(m, tl.max(a, 1, keep_dims=True))
+        p, c = tl.exp(a - n), tl.exp(m - n)
+        z, acc, m = c * z + tl.sum(p, 1)[:, None], c * acc + tl.dot(p.to(v.dtype), v), n
+    tl.store(Out + base + t * d, acc / z, t < T)
+
+
+@wrong("attention", "this tile's alone")
+def top_of_one_tile(Q, K, V, Out, T, scale, d: tl.constexpr, BLOCK: tl.constexpr):
+    base, i = tl.program_id(1) * T * d + tl.arange(0, d), tl.program_id(0) * BLOCK
+    t = i + tl.arange(0, BLOCK)[:, None]
+    q = tl.load(Q + base + t * d, t < T, 0.0)
+    m = tl.full([BLOCK, 1], -float("inf"), tl.float32)
+    z, acc = tl.zeros([BLOCK, 1], tl.float32), tl.zeros([BLOCK, d], tl.float32)
+    for j in range(0, i + BLOCK, BLOCK):
+        s = j + tl.arange(0, BLOCK)[:, None]
+        k, v = tl.load(K + base + s * d, s < T, 0.0), tl.load(V + base + s * d, s < T, 0.0)
+        a = tl.where(t >= s.T, scale * tl.dot(q, k.T), -float("inf"))
+        n = tl.max(a, 1, keep_dims=True)
+        p, c = tl.exp(a - n), tl.exp(m - n)
+        z, acc, m = c * z + tl.sum(p, 1)[:, None], c * acc + tl.dot(p.to(v.dtype), v), n
+    tl.store(Out + base + t * d, acc / z, t < T)
