@@ -81,6 +81,7 @@ parts:
       - file: book/trainer
       - file: book/clusters
       - file: book/troubleshooting
+      - file: book/hardware
       - file: book/using
       - file: book/evaluating
       - file: book/exporting

@@ -239,13 +239,23 @@ def _rate(flops: float) -> str:
 def doctor(
     as_json: AsJson = False,
     timeout: Annotated[int, typer.Option(min=1, help="Seconds until a test counts as hung.")] = 60,
+    full: Annotated[
+        bool,
+        Option(
+            "--full",
+            help="Train, kill, resume, fine-tune, generate and bench on every device, within "
+            "nine times --timeout. Write a report to share, doctor-report.md.",
+        ),
+    ] = False,
 ) -> None:
     """Test PyTorch, each device, the disk and the hub, and give the cure for whatever fails.
 
-    Exits with 1 if it finds a problem. It changes nothing.
+    Exits with 1 if it finds a problem. It changes nothing, and only --full writes a file.
     """
     from companion.workflows.doctor import examine
 
+    if full:
+        raise typer.Exit(0 if _full_doctor(as_json, timeout) else 1)
     note("Testing this machine.")
     report = examine(timeout)
     if as_json:
@@ -253,6 +263,22 @@ def doctor(
     else:
         _print(report)
     raise typer.Exit(0 if report["ok"] else 1)
+
+
+def _full_doctor(as_json: bool, timeout: int) -> bool:
+    """Print the report and save it. Return whether the machine passed."""
+    from companion.workflows.doctor import report as writing
+    from companion.workflows.doctor.full import examine_fully
+
+    report = examine_fully(timeout)
+    text = writing.as_markdown(report)
+    note("")
+    print(json.dumps(report) if as_json else text)
+    try:
+        note(f"The report is in {writing.save(text)}. Read it before you share it.")
+    except OSError as error:
+        note(f"The report could not be saved in this folder ({error.strerror}). Copy it from here.")
+    return report["ok"]
 
 
 def _print(report: dict[str, Any]) -> None:

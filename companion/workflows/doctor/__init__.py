@@ -29,19 +29,27 @@ HUB_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 def examine(seconds: float = 60) -> dict[str, Any]:
     """What `companion doctor --json` prints. A probe silent for `seconds` counts as hung."""
-    machine = read_machine()
     with ThreadPoolExecutor() as pool:
         deepspeed, hub = pool.submit(judge_deepspeed, seconds), pool.submit(judge_hub, seconds)
-        survey = probe(".machine:survey", seconds=seconds)
-        findings = [*judge_build(machine, survey), *judge_devices(machine, survey, seconds)]
-        findings += [deepspeed.result(), *judge_disks(), hub.result()]
+        seen = examine_devices(seconds)
+        seen["findings"] += map(asdict, [deepspeed.result(), *judge_disks(), hub.result()])
     return {
-        "ok": all(finding.status != "problem" for finding in findings),
+        "ok": all(finding["status"] != "problem" for finding in seen["findings"]),
         "python": platform.python_version(),
         "executable": sys.executable,
         "platform": platform.platform(),
         "cores": psutil.cpu_count(),
         "memory": psutil.virtual_memory().total,
+        **seen,
+    }
+
+
+def examine_devices(seconds: float) -> dict[str, Any]:
+    """The part about PyTorch and the devices, with which `doctor --full` also begins."""
+    machine = read_machine()
+    survey = probe(".machine:survey", seconds=seconds)
+    findings = [*judge_build(machine, survey), *judge_devices(machine, survey, seconds)]
+    return {
         "torch": survey.results.get("imported"),
         "devices": survey.results.get("devices", []),
         "findings": [asdict(finding) for finding in findings],
