@@ -6,6 +6,7 @@ and shares its saved outputs.
 """
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ def setup(app: Sphinx) -> dict[str, Any]:
     app.connect("env-get-outdated", find_changed_lessons)
     app.connect("source-read", compose_page)
     app.connect("html-page-context", drop_thebe, priority=900)
+    app.connect("html-page-context", drop_unused_mathjax, priority=900)
     app.connect("build-finished", write_downloads)
     return {"parallel_read_safe": True, "parallel_write_safe": True}
 
@@ -88,6 +90,13 @@ def compose_page(app: Sphinx, name: str, source: list[str]) -> None:
                 app.env.note_dependency(str(file))
         app.env.note_dependency(str(surface.LIST))
         app.env.note_dependency(str(reference.EXAMPLES))
+
+
+def drop_unused_mathjax(app: Sphinx, name: str, _: str, context: dict[str, Any], __: Any) -> None:
+    """Sphinx gives its megabyte to the first page too, because the pages below it have formulas."""
+    if not re.search(r'class="[^"]*\bmath\b', context.get("body", "")):
+        scripts = context.get("script_files", [])
+        scripts[:] = [script for script in scripts if "mathjax/" not in str(script.filename)]
 
 
 def drop_thebe(app: Sphinx, name: str, template: str, context: dict[str, Any], _: Any) -> None:

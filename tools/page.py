@@ -15,6 +15,7 @@ from tools.outputs import Result
 COLAB = "https://colab.research.google.com"
 GITHUB = "https://github.com/"
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+LIVE_VIEW = 'class="llama-live"'
 FOLDS = {"solution": "the solution", "hide-input": "the code", "hide-cell": "this cell"}
 
 
@@ -23,7 +24,10 @@ def compose(notebook: NotebookNode, result: Result | None, buttons: str) -> Note
     page.metadata.pop("widgets", None)
     page.metadata["language_info"] = {"name": "python", "pygments_lexer": "ipython3"}
     for index, cell in enumerate(lesson.code_cells(page)):
-        outputs = map(_static, result.outputs[index]) if result else ()
+        saved = result.outputs[index] if result else []
+        # Whichever lesson asks for the course's model first also shows it being trained.
+        views = [each for each in saved if LIVE_VIEW in each.get("data", {}).get("text/html", "")]
+        outputs = map(_static, views or saved)
         cell.outputs = [nbformat.from_dict(output) for output in outputs if output]
         _label_fold(cell)
     page.cells = [cell for cell in page.cells if not lesson.tagged(cell, "setup")]
