@@ -21,6 +21,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "companion"
 
 
+def expanded(path: str | Path) -> Path:
+    """With the home folder in the place of a ~, which a shell leaves to us in --out=~/x."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own fails on a name such as ~old)
+
+
 def digest(*parts: Any) -> str:
     """A short, stable name for some JSON values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]

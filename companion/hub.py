@@ -104,7 +104,7 @@ def find_base(name: str | Path) -> Path:
     run = RunFolder(folder.absolute().parent)
     if folder.absolute() != run.base or not run.exists():
         return folder
-    pinned = run.read_status().get("pinned_base")
+    pinned = run.read_status().get("pinned_base") or ""
     for file in listed_files(folder) if pinned else []:
         if "safetensors" in file.name and not file.exists():  # the hub's cache is not where it was
             fetched = _download(pinned, weights=True) / file.name

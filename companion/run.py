@@ -29,6 +29,7 @@ from filelock import FileLock, Timeout
 
 from companion.errors import CompanionError
 from companion.files import read_json, refuse_newer, write_json
+from companion.folders import remove_folder
 from companion.recipe.schema import CODE_FILE
 
 SLURM_ENDINGS = (
@@ -203,8 +204,14 @@ class RunFolder:
 
     def forget_refused(self, with_folder: bool) -> None:
         """Remove the traces of a command that was refused before any run had been set up here."""
-        if self.recipe.exists() or self.job():
+        if self.recipe.exists() or self.metrics.exists() or self.has_weights() or self.job():
             return
+        if self.exists():  # so these are ours: a run never starts beside somebody's own
+            extras = [self.path / name for name in self.read_status().get("extra_folders", [])]
+            for folder in filter(Path.is_dir, [self.tokenizer, *extras]):
+                remove_folder(folder)
+            if any(path.exists() for path in (self.tokenizer, *extras)):
+                return
         for file in (self.status, self.launch_log, self.stop_request, self._lock):
             with suppress(OSError):
                 file.unlink()

@@ -89,3 +89,7 @@ def test_a_bad_file_is_explained(tmp_path, text, message):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(CompanionError, match=message):
         load_recipe(tmp_path / "mine.yaml")
+
+
+def test_a_name_that_starts_with_a_tilde_and_names_no_user_stays_as_it_is():
+    assert load_recipe("tiny", ["data.train=~$book.xlsx"]).data.train == ["~$book.xlsx"]

@@ -12,6 +12,7 @@ from companion.cli.options import TrustCode
 from companion.cli.training import AsJson
 from companion.console import note
 from companion.errors import CompanionError
+from companion.files import expanded
 from companion.processes import import_torch
 
 Model = Annotated[
@@ -180,7 +181,7 @@ def export(
     if public and push is None:
         raise CompanionError("--public belongs to --push OWNER/NAME.")
 
-    from companion.workflows.export import check_push, expanded, export_gguf, export_hf, gguf_files
+    from companion.workflows.export import check_push, export_gguf, export_hf, gguf_files
     from companion.workflows.export import push as upload
 
     out = expanded(out)

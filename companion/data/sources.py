@@ -17,7 +17,7 @@ from companion.data.parsing import Check, Options, Tally
 from companion.data.records import Record, Text, as_text, shown
 from companion.data.streamed import HubDataset, PythonDocs, Stories
 from companion.errors import CompanionError
-from companion.files import digest, read_json
+from companion.files import digest, expanded, read_json
 from companion.folders import was_written_by_us
 from companion.hub import is_hub_name
 from companion.recipe.schema import EMBEDDED_CORPORA, DataSettings
@@ -189,7 +189,7 @@ def _parts(name: str, options: Options) -> Sequence[Part]:
         note(f"Leaving out {name}, which is Excel's lock file.")
         return []
 
-    path = Path(name).expanduser()
+    path = expanded(name)
     prefix = None if path.exists() else prefix_of(path)
     if prefix:
         return [MegatronPair(prefix)]

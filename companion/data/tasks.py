@@ -19,7 +19,7 @@ from companion.data.streamed import STORY_COUNTS, HubDataset, Stories
 from companion.data.tables import Fits
 from companion.data.task_layouts import ANSWERS, CHOICES, GOLD, PASSAGE, AnswerKey, Task
 from companion.errors import CompanionError
-from companion.files import read_json
+from companion.files import expanded, read_json
 
 Questions = str | Path | Sequence[Mapping[str, Any]] | Sequence[Task]  # a name, or the rows
 ASKING = (*layouts.INSTRUCTION, *layouts.QUERY, *layouts.QUESTION, "ctx", "ctx_a")
@@ -93,7 +93,7 @@ def _is_question(names: Iterable[str]) -> bool:
 
 def _files(name: str, encoding: str | None, fits: Fits) -> Iterator[tuple[str, Iterable[Row]]]:
     """The name and the rows of each file. With no split named, it takes one meant for testing."""
-    listing = Path(name).expanduser() / "dataset_dict.json"
+    listing = expanded(name) / "dataset_dict.json"
     if listing.is_file():
         name = str(listing.parent / _test_split(name, read_json(listing).get("splits") or []))
     source, has_split = Source([name], encoding=encoding), ":" in name

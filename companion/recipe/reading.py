@@ -14,7 +14,7 @@ from charset_normalizer import from_path
 from pydantic import ValidationError
 
 from companion.errors import CompanionError, did_you_mean
-from companion.files import digest
+from companion.files import digest, expanded
 from companion.recipe.schema import (
     CODE_FILE,
     EMBEDDED_CORPORA,
@@ -170,7 +170,7 @@ def _anchor_paths(settings: dict[str, Any], folders: list[Path]) -> dict[str, An
         if not isinstance(value, str) or value.partition(":")[0] in ("", *EMBEDDED_CORPORA):
             return value
         for folder in folders:
-            path = (folder / Path(value).expanduser()).absolute()
+            path = (folder / expanded(value)).absolute()
             if Path(f"{path}.idx").exists():  # Megatron names a pair of files with no ending
                 return str(path)
             if path.exists() or next(glob.iglob(str(path), recursive=True), None):  # noqa: PTH207

@@ -1,6 +1,5 @@
 """Write a model in a form that other programs can use, and upload it to the hub if asked."""
 
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ import torch
 
 from companion.console import note
 from companion.errors import CompanionError, did_you_mean, first_line, require
-from companion.files import draft_of, flush_to_disk, write_text
+from companion.files import draft_of, expanded, flush_to_disk, write_text
 from companion.folders import output_folder, refuse_to_overwrite
 from companion.hub import TOKEN_WITHHELD, base_of, find_model, withholds_token
 from companion.inference.gguf_file import PRECISIONS, check_range, write_gguf
@@ -133,11 +132,6 @@ def gguf_files(out: Path) -> tuple[Path, Path]:
     if out.suffix.lower() == ".gguf":
         return out, out.with_suffix(".Modelfile")
     return out / "model.gguf", out / "Modelfile"
-
-
-def expanded(out: str | Path) -> Path:
-    """A shell leaves the ~ in --out=~/x to us."""
-    return Path(os.path.expanduser(out))  # noqa: PTH111 (Path's own fails on a name such as ~old)
 
 
 def _load(folder: Path, kind: torch.dtype) -> Llama | RewardModel:

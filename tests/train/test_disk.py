@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from companion import CompanionError, launch
@@ -18,6 +19,7 @@ from tests.helpers import (
     losses,
     rewound,
     save_base,
+    train,
     train_arguments,
     write_jsonl,
 )
@@ -124,6 +126,22 @@ def test_a_refused_command_leaves_no_folder(tmp_path, text_file, cli, mistake):
     assert cli(*train_arguments(tmp_path / "new", text_file, mistake)).code == 2
     assert cli(*train_arguments(tmp_path, text_file, mistake)).code == 2
     assert list(tmp_path.iterdir()) == []
+
+
+def test_nor_does_one_that_is_refused_as_its_base_is_saved(tmp_path, tokenizer, chat_file):
+    start = save_base(tmp_path / "start", tokenizer)
+    save_file({"stray": torch.ones(1)}, start / "model.safetensors")
+    with pytest.raises(CompanionError, match="do not fit"):
+        fine_tune(tmp_path / "run", start, chat_file, *LORA, "lora.quantize=nf4")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_refusal_takes_nothing_from_a_run_that_has_trained(tmp_path, text_file, cli):
+    train(tmp_path, text_file)
+    (tmp_path / "recipe.yaml").unlink()
+    before = set(tmp_path.rglob("*"))
+    assert cli(*train_arguments(tmp_path, text_file)).code == 2
+    assert before <= set(tmp_path.rglob("*")) | {tmp_path / ".lock"}
 
 
 @pytest.mark.parametrize("mistake", ["seq_len=99999", "data.val=nowhere.txt"])
