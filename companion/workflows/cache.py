@@ -177,7 +177,10 @@ def _in_use(item: Item) -> str:
         run = RunFolder(os.fsdecode(address.read_bytes()))
         if not is_run(run.path):
             continue
-        state = Run(run.path).state
+        try:
+            state = Run(run.path).state
+        except CompanionError:  # a later version has taken it over, so we cannot say what it reads
+            state = "preparing" if run.has_trainer() else "over"
         if state in ("preparing", "queued"):  # it has not yet said what it reads
             return f"the run in {run.path} is {state}"
         if state == "running":

@@ -46,13 +46,14 @@ def wait_for_its_end(pid):
 
 
 def test_a_lesson_runs_in_this_python_in_an_empty_folder(root, other_kernel):
-    project = course(root, first=notebook(code("import os, sys; print(sys.prefix, os.listdir())")))
+    look = f"import os, sys; print(sys.prefix == {sys.prefix!r}, os.listdir())"
+    project = course(root, first=notebook(code(look)))
     outputs = Outputs(project.build)
     (outputs.work_folder(FIRST) / "runs").mkdir(parents=True)
     before = dict(os.environ)
     assert execute.refresh(project, FIRST, outputs) is None
     printed = "".join(output["text"] for output in result_of(project, FIRST).outputs[1])
-    assert printed == f"{sys.prefix} []\n"
+    assert printed == "True []\n"
     assert dict(os.environ) == before
 
 

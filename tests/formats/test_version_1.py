@@ -88,10 +88,10 @@ def test_the_run_resumes_to_the_losses_of_an_unbroken_one(cli, sharded, cached):
         write_state_as_one_process_does()
     if not cached:
         shutil.rmtree("cache")
-    earlier, cache = Path("run/metrics.jsonl").read_bytes(), snapshot("cache")
+    earlier, cache = Path("run/metrics.jsonl").read_bytes(), snapshot("cache/packed")
     outcome = cli("train", "recipe.yaml", "--out", "run")
     assert outcome.code == 0 and "Resuming from step 4" in outcome.err, outcome.err
-    assert (snapshot("cache") == cache) == cached  # its packed data is found, if it is there
+    assert (snapshot("cache/packed") == cache) == cached  # its data is found, if it is there
     assert Path("run/metrics.jsonl").read_bytes().startswith(earlier)
     records = metrics(Path("run"))
     assert losses(records) == pytest.approx(EXPECTED["losses"], abs=ROUNDING)

@@ -29,6 +29,7 @@ CPU = torch.device("cpu")
 
 
 def pretend(monkeypatch, kind, gib):
+    monkeypatch.setattr("companion.workflows.plan.costs.has_fused_attention", lambda *_: True)
     machine = Machine(kind, torch.device(kind), 1, "float32", int(gib * 2**30))
     monkeypatch.setattr(choosing, "this_machine", lambda _, n: replace(machine, world_size=n))
 
