@@ -139,7 +139,7 @@ def test_a_real_trainer_keeps_its_own_data_and_no_other(
 def test_a_run_of_a_later_version_keeps_the_cache_only_while_it_trains(tmp_path, text_file, cli):
     run = RunFolder(tmp_path / "run")
     train(run.path, text_file)
-    packed = Path(read_json(run.data)["train"]["packed"])
+    packed = Path(read_json(run.data)["train"]["packed"], "00000.tokens")
     run.write_status(format_version=99)
     with run.locked():
         assert cli("cache", "--clear").code == 0 and packed.exists()
