@@ -16,7 +16,7 @@ MODELS = (
     "sentence-transformers/all-MiniLM-L6-v2",
 )
 # The lessons link to the book's pages, and those link back.
-FILES = ("notebooks/*/*.ipynb", "book/*.md", "book/_static/*.*")
+FILES = ("notebooks/*/*.ipynb", "book/*.md", "book/_static/**/*.*")
 
 
 def originals() -> Path:
