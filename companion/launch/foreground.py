@@ -148,8 +148,8 @@ def _train_in(
                 keep_finished_model(run)
 
         run.stop_request.unlink(missing_ok=True)
-        try:
-            with StopRequests(run) as requests:
+        with StopRequests(run) as requests:
+            try:
                 who = {"pid": os.getpid(), "host": socket.gethostname(), "started": time.time()}
                 run.write_status(state="preparing", error=None, recipe=identity(recipe), **who)
                 sign_in(run)
@@ -157,12 +157,16 @@ def _train_in(
                 requests.save_first()
                 with reporting(run, recipe):
                     train()
-        except KeyboardInterrupt:
-            run.write_status(state="stopped")
-        except Exception as error:
-            with suppress(OSError):  # the disk may be the trouble
-                run.write_status(state="failed", error=str(error))
-            raise
+            except KeyboardInterrupt:
+                requests.save_first()
+                run.write_status(state="stopped")
+            except Exception as error:
+                # When one rank fails, its launcher sends the others SIGTERM. That must not end
+                # this one before it has said why the run failed.
+                requests.save_first()
+                with suppress(OSError):  # the disk may be the trouble
+                    run.write_status(state="failed", error=str(error))
+                raise
         return run.read_status()["state"]
 
 

@@ -1,11 +1,13 @@
 """What may happen to a folder that already holds something."""
 
 import shutil
+import signal
 
 import pytest
 
 from companion.errors import CompanionError
 from companion.files import read_json, write_json
+from companion.run import RunFolder
 from tests.helpers import assert_close, losses, train, weights
 
 
@@ -89,3 +91,21 @@ def test_a_fine_tune_of_other_weights_is_not_called_finished(finished, tmp_path,
 def test_a_run_inside_its_data_folder_is_not_data(tmp_path, text_file):
     shutil.copy(text_file, tmp_path)
     assert train(tmp_path / "run", tmp_path) == train(tmp_path / "run", tmp_path)
+
+
+def test_a_sigterm_as_a_run_fails_does_not_lose_the_reason(tmp_path, text_file, monkeypatch):
+    write_status = RunFolder.write_status
+
+    def terminated_first(run, **changes):
+        if changes.get("state") == "failed":
+            signal.raise_signal(signal.SIGTERM)
+        write_status(run, **changes)
+
+    monkeypatch.setattr(RunFolder, "write_status", terminated_first)
+    usual = signal.signal(signal.SIGTERM, lambda *_: pytest.fail("It would have been killed."))
+    try:
+        with pytest.raises(CompanionError, match="Try a lower lr"):
+            train(tmp_path, text_file, "lr=1e12", "steps=20")
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    assert "Try a lower lr" in read_json(tmp_path / "status.json")["error"]
