@@ -167,6 +167,7 @@ def launch(
     """Start or resume a run, print its shell command, and return without waiting for it.
 
     If this very recipe is already training in `out`, that run is returned.
+
     Change the recipe as on the command line, `"model.dim=256"`, or by keyword, `steps=100` and
     `model={"dim": 256}`. `out` is `runs/` and the recipe's name unless you give it. `nproc` is
     one process for each GPU unless you give it.
@@ -208,7 +209,7 @@ def launch(
 def _portable(argument: str) -> str:
     """The argument as it would work on another machine: from the lesson's folder, and by name."""
     key, equals, value = argument.partition("=")
-    if not equals or not re.fullmatch(r"[\w.]+", key):
+    if not equals or not re.fullmatch(r"[\w.]+", key):  # not a setting, but it may be a path
         key, equals, value = "", "", argument
     path, here = Path(value), Path.cwd()
     if path == COURSE_LLAMA:
@@ -216,8 +217,8 @@ def _portable(argument: str) -> str:
     elif path.is_relative_to(cache_folder()):
         model = re.fullmatch(COURSE_MODEL, path.relative_to(cache_folder()).as_posix())
         value = f"course:{model[1]}" if model else value
-    elif path.is_relative_to(here.parent) and len(here.parts) > 2:
+    elif path.is_relative_to(here.parent) and len(here.parts) > 2:  # it lies nearby
         value = os.path.relpath(path, here)
-        if value.partition(":")[0] in EMBEDDED_CORPORA:
+        if value.partition(":")[0] in EMBEDDED_CORPORA:  # or it would mean our corpus of that name
             value = f"./{value}"
     return key + equals + value

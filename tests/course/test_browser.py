@@ -19,9 +19,9 @@ from companion.course.book import lesson
 from companion.course.book.kernel import own_kernel
 from companion.course.figures import picture
 from companion.course.markup import styled
-from companion.errors import CompanionError
+from tests.course.page import chromium_or_skip
 from tests.helpers import wait_until
-from tools.browser import chromium, find_chromium, visit
+from tools.browser import visit
 
 pytestmark = pytest.mark.browser
 
@@ -35,11 +35,7 @@ SETTINGS = NO_NEWS | {"@jupyterlab/notebook-extension/tracker": {"windowingMode"
 
 @pytest.fixture(scope="module")
 def browser():
-    try:
-        find_chromium()
-    except CompanionError as error:
-        pytest.skip(str(error))
-    with chromium() as browser:
+    with chromium_or_skip() as browser:
         yield browser
 
 
